@@ -1,0 +1,1 @@
+"""The order of an epoch, as integers: no I/O happens here."""

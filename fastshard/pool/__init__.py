@@ -1,0 +1,1 @@
+"""Worker processes and the shared memory that their results travel in."""

@@ -1,0 +1,1 @@
+"""From tar members to samples, and back."""

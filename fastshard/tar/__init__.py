@@ -1,0 +1,1 @@
+"""Tar headers: parsing and writing."""

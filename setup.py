@@ -1,0 +1,52 @@
+"""Builds the Cython extensions; everything else is declared in pyproject.toml."""
+
+import os
+import platform
+import shutil
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+BUILD = Path("build", "cython")
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "initializedcheck": False,
+    "auto_pickle": False,
+}
+
+# The resampler is one source, compiled once for each instruction set and chosen at run time.
+RESAMPLER = Path("fastshard", "vision", "_resample.pyx")
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+def extension(module: Path, source: Path, flags: list[str]) -> Extension:
+    return Extension(
+        ".".join(module.with_suffix("").parts),
+        [str(source)],
+        extra_compile_args=["-O3", "-g0", "-fno-strict-aliasing", *flags],
+        libraries=["jpeg"] if module.stem == "_jpeg" else [],
+    )
+
+
+def extensions() -> list[Extension]:
+    sources = sorted(Path("fastshard").rglob("*.pyx"))
+    # Fused multiply-add would round filter weights and crop sizes differently from Pillow and torchvision.
+    found = [extension(source, source, ["-ffp-contract=off"]) for source in sources if source != RESAMPLER]
+    BUILD.mkdir(parents=True, exist_ok=True)
+    for name, flags in INSTRUCTION_SETS.items():
+        module = RESAMPLER.with_stem(f"_resample_{name}")
+        found.append(extension(module, shutil.copy2(RESAMPLER, BUILD / module.name), flags))
+    return found
+
+
+setup(
+    ext_modules=cythonize(extensions(), build_dir=str(BUILD), compiler_directives=DIRECTIVES),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
