@@ -1,0 +1,118 @@
+"""Pickles and torch's pth files, loaded through the allow-list."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import pickle
+import pkgutil
+import re
+import sys
+from typing import IO, Any
+
+from fastshard.codecs.allowlist import EVERYTHING, AllowClasses, allowed_names, is_allowed_by_default
+
+# Fixed, because Python's default changes with its version, and the bytes with it.
+_PROTOCOL = 4
+_FRAMED = (b"\x80\x04", b"\x80\x05")
+_ZIP_MAGIC = b"PK\x03\x04"
+# Protocol 2, which torch.save uses, spells these as Python 2 did.
+_PYTHON2_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
+_IMAGE_FILE = re.compile(r"PIL\.[A-Za-z0-9]+ImagePlugin\.[A-Za-z0-9]+ImageFile")
+
+
+class RestrictedPickle:
+    """Loads pickles that name only the default classes and `allowed`. Also serves torch as its `pickle_module`."""
+
+    def __init__(self, allowed: frozenset[str]) -> None:
+        self.allowed = allowed
+        find = functools.cache(self._find)
+
+        # torch derives its own unpickler from this attribute, so the allow-list has to be part of a class.
+        class Unpickler(pickle.Unpickler):
+            def find_class(self, module: str, name: str) -> Any:
+                return find(module, name)
+
+        self.Unpickler = pickle.Unpickler if EVERYTHING in allowed else Unpickler
+
+    def load(self, file: IO[bytes], **options: Any) -> Any:
+        return self.Unpickler(file, **options).load()
+
+    def loads(self, data: bytes) -> Any:
+        stream = io.BytesIO(data)
+        # Without frames, the unpickler calls read() for every opcode unless the stream has peek().
+        return self.Unpickler(stream if data.startswith(_FRAMED) else io.BufferedReader(stream)).load()
+
+    def torch_loads(self, data: bytes) -> Any:
+        import torch
+
+        # Not torch.load: it hands a TorchScript archive, which is code, to torch.jit.load, whatever the unpickler.
+        if not data.startswith(_ZIP_MAGIC):
+            return torch.serialization._legacy_load(io.BytesIO(data), "cpu", self, encoding="utf-8")
+        archive = torch._C.PyTorchFileReader(io.BytesIO(data))
+        if "constants.pkl" in archive.get_all_records():
+            raise pickle.UnpicklingError("this is a TorchScript program; load it with handle_extension() if trusted")
+        return torch.serialization._load(archive, "cpu", self, encoding="utf-8")
+
+    def _find(self, module: str, name: str) -> Any:
+        if module == "__builtin__":
+            module, name = "builtins", _PYTHON2_BUILTINS.get(name, name)
+        dotted = f"{module}.{name}"
+        if dotted == "torch.storage._load_from_bytes":
+            # torch's own function would unpickle its argument with no restriction.
+            return lambda data: self.torch_loads(data)
+        if dotted in self.allowed or is_allowed_by_default(dotted):
+            return pkgutil.resolve_name(f"{module}:{name}")
+        if _IMAGE_FILE.fullmatch(dotted):
+            return _without_constructor(pkgutil.resolve_name(f"{module}:{name}"))
+        raise pickle.UnpicklingError(
+            f"the pickle names {dotted}, which could run code; if you trust the data, pass allow_classes=[{dotted!r}] "
+            "to decode()"
+        )
+
+
+@functools.cache
+def restricted_pickle(allowed: frozenset[str]) -> RestrictedPickle:
+    return RestrictedPickle(allowed)
+
+
+def unpickle_loads(data: bytes, allow_classes: AllowClasses = ()) -> Any:
+    """Returns the value in a pickle that names only allowed classes."""
+    return restricted_pickle(allowed_names(allow_classes)).loads(data)
+
+
+def torch_loads(data: bytes, allow_classes: AllowClasses = ()) -> Any:
+    """Returns the value in a file from `torch.save` that names only allowed classes, with its tensors on the CPU."""
+    return restricted_pickle(allowed_names(allow_classes)).torch_loads(data)
+
+
+def pickle_dumps(value: Any) -> bytes:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return pickle.dumps(value, _PROTOCOL)
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, _PROTOCOL)
+    storages = {torch.TypedStorage: _reduce_storage, torch.UntypedStorage: _reduce_storage}
+    pickler.dispatch_table = copyreg.dispatch_table | storages
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def torch_dumps(data: Any) -> bytes:
+    """Returns a value as `torch.save` writes it."""
+    import torch
+
+    stream = io.BytesIO()
+    torch.save(data, stream)
+    return stream.getvalue()
+
+
+def _reduce_storage(storage: Any) -> tuple[Any, ...]:
+    # torch's own reducer writes the storage's address into the pickle, so two runs would differ.
+    return sys.modules["torch"].storage._load_from_bytes, (torch_dumps(storage),)
+
+
+def _without_constructor(image_class: type) -> type:
+    """A pickled image needs only a blank instance. The constructor would open any file that the pickle names."""
+    return type(image_class.__name__, (), {"__new__": lambda _: object.__new__(image_class)})
