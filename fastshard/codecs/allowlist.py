@@ -31,7 +31,7 @@ _BY_MODULE = {
     "torch": "Size Tensor device",
     "torch._tensor": "_rebuild_from_type_v2",
     "torch._utils": "_rebuild_parameter _rebuild_parameter_with_state _rebuild_tensor _rebuild_tensor_v2 "
-    "_rebuild_tensor_v3",
+    "_rebuild_tensor_v3 _rebuild_device_tensor_from_numpy",
     "torch.nn.parameter": "Parameter",
     "torch.storage": "TypedStorage UntypedStorage",
 }

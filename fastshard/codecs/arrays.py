@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,8 @@ from fastshard.codecs.compression import MAX_DECOMPRESSED, check_decompressed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_NPY_VERSION_1 = b"\x93NUMPY\x01\x00"
 
 
 def numpy_dumps(data: Any) -> bytes:
@@ -23,9 +27,16 @@ def numpy_dumps(data: Any) -> bytes:
 
 def npy_loads(data: bytes) -> NDArray[Any]:
     """Returns the array in an npy file. Arrays of Python objects are refused."""
-    from numpy.lib.format import read_array
+    import numpy as np
 
-    return read_array(io.BytesIO(data), allow_pickle=False)
+    # Parsing the header costs more than reading a small array, and a dataset's headers repeat.
+    if data.startswith(_NPY_VERSION_1):
+        start = len(_NPY_VERSION_1) + 2 + int.from_bytes(data[8:10], "little")
+        shape, fortran_order, dtype = _npy_header(data[8:start])
+        count = math.prod(shape)
+        if not dtype.hasobject and 0 < count * dtype.itemsize <= len(data) - start:
+            return np.frombuffer(data, dtype, count, start).copy().reshape(shape, order="F" if fortran_order else "C")
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 def numpy_npz_dumps(data: Mapping[str, Any]) -> bytes:
@@ -62,6 +73,13 @@ def tenbin_loads(data: bytes) -> list[NDArray[Any]]:
     from fastshard.codecs import tenbin
 
     return tenbin.decode_buffer(data)
+
+
+@functools.lru_cache(1024)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, Any]:
+    from numpy.lib.format import read_array_header_1_0
+
+    return read_array_header_1_0(io.BytesIO(header))
 
 
 def _plain_array(value: Any) -> NDArray[Any]:

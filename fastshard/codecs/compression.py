@@ -7,6 +7,7 @@ import zlib
 
 MAX_DECOMPRESSED = 1 << 30
 _GZIP = 16 + zlib.MAX_WBITS
+_GZIP_MAGIC = b"\x1f\x8b\x08"
 # Deflate expands at most 1032-fold, so one step overshoots the limit by 17 MB at worst.
 _STEP = 1 << 14
 
@@ -16,9 +17,16 @@ def check_decompressed(size: int, limit: int) -> None:
         raise ValueError(f"the field expands to over {limit:,} bytes; if that is intended, raise max_decompressed=")
 
 
-def gzip_dumps(data: bytes) -> bytes:
+def gzip_compressor() -> zlib._Compress:
     # zlib writes no time or file name in the header, so the result repeats.
-    compressor = zlib.compressobj(wbits=_GZIP)
+    return zlib.compressobj(wbits=_GZIP)
+
+
+def gzip_dumps(data: bytes) -> bytes:
+    # Samples copied undecoded from another shard are compressed already.
+    if data[:3] == _GZIP_MAGIC:
+        return data
+    compressor = gzip_compressor()
     return compressor.compress(data) + compressor.flush()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 from fastshard.codecs.compression import gzip_dumps
@@ -14,34 +14,38 @@ EncoderSpec = bool | Mapping[str, Encode] | Callable[[Any], Mapping[str, Any]] |
 
 
 def encode_based_on_extension1(data: Any, tname: str, handlers: Mapping[str, Encode]) -> Any:
-    """Returns the bytes of the field `tname`. Bytes and strings count as serialised; `_` fields are left alone."""
-    if tname[:1] == "_":
-        return data
-    if tname[-3:].lower() == ".gz":
-        return gzip_dumps(encode_based_on_extension1(data, tname[:-3], handlers))
-    if isinstance(data, (bytes, bytearray, memoryview)):
-        return data
-    if isinstance(data, str):
-        return data.encode()
-    encode = handlers.get(extension_of(tname))
-    if encode is None:
-        raise ValueError(
-            f"no encoder turns a {type(data).__name__} into {extension_of(tname)!r}; pass bytes, or end the field's "
-            f"name in one of: {' '.join(sorted(handlers))}"
-        )
-    return encode(data)
+    """Returns what `encode_based_on_extension` makes of the single field `tname`."""
+    return encode_based_on_extension({tname: data}, handlers)[tname]
 
 
 def encode_based_on_extension(sample: Mapping[str, Any], handlers: Mapping[str, Encode]) -> dict[str, Any]:
-    """Returns a copy of `sample` with every field encoded."""
-    encoded = {}
-    for field, value in sample.items():
-        if not isinstance(field, str):
-            raise ValueError(f"field names must be strings, got {field!r} in sample {sample.get('__key__')!r}")
+    """Returns a copy of `sample` with its fields as bytes, apart from those whose name starts with "_".
+
+    Bytes and strings count as serialised already.
+    """
+    try:
+        encoded = {**sample}
+    except TypeError:
+        raise TypeError(f"a sample is a dict of '__key__' and fields, got {type(sample).__name__}") from None
+    for field, extension, gzipped in _data_fields(*encoded):
+        value = encoded[field]
         try:
-            encoded[field] = encode_based_on_extension1(value, field, handlers)
+            if type(value) is bytes:
+                pass
+            elif isinstance(value, str):
+                value = value.encode()
+            elif isinstance(value, (bytes, bytearray, memoryview)):
+                value = bytes(value)
+            elif extension in handlers:
+                value = handlers[extension](value)
+            else:
+                raise ValueError(
+                    f"no encoder turns a {type(value).__name__} into {extension!r}; pass bytes, or end the field's "
+                    f"name in one of: {' '.join(sorted(handlers))}"
+                )
+            encoded[field] = gzip_dumps(value) if gzipped else value
         except (OSError, TypeError, ValueError) as error:
-            raise ValueError(f"cannot encode field {field!r} of sample {sample.get('__key__')!r}: {error}") from error
+            raise ValueError(f"cannot encode field {field!r} of sample {encoded.get('__key__')!r}: {error}") from error
     return encoded
 
 
@@ -53,10 +57,22 @@ def make_encoder(spec: EncoderSpec) -> Encoder:
     """
     if spec is None or spec is False:
         return dict
-    if spec is True:
-        return partial(encode_based_on_extension, handlers=default_handlers)
-    if isinstance(spec, Mapping):
-        return partial(encode_based_on_extension, handlers=spec)
-    if not callable(spec):
+    handlers = default_handlers if spec is True else spec
+    if isinstance(handlers, Mapping):
+        return lambda sample: encode_based_on_extension(sample, handlers)
+    if not callable(handlers):
         raise ValueError(f"encoder must be True, False, a dict of functions by extension or a function, got {spec!r}")
-    return spec
+    return handlers
+
+
+@lru_cache(1024)
+def _data_fields(*fields: str) -> list[tuple[str, str, bool]]:
+    """The fields to encode, each with the extension of its format and whether to gzip it."""
+    for field in fields:
+        if not isinstance(field, str):
+            raise ValueError(f"field names must be strings, such as 'jpg'; got {field!r}")
+    return [
+        (field, extension_of(field.lower().removesuffix(".gz")), field.lower().endswith(".gz"))
+        for field in fields
+        if not field.startswith("_")
+    ]

@@ -52,7 +52,7 @@ class BasicHandler(KeyedHandler):
         if decode is pickles.torch_loads:
             return pickles.restricted_pickle(self.allowed).torch_loads
         if decode is arrays.npz_loads:
-            return partial(arrays.npz_loads, max_decompressed=self.max_decompressed)
+            return lambda data: arrays.npz_loads(data, self.max_decompressed)
         return decode
 
 

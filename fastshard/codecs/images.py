@@ -30,7 +30,8 @@ imagespecs: dict[str, tuple[str, str | None, str | None]] = {
 
 IMAGE_EXTENSIONS = (  # noqa: SIM905
     "apng avif blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico im image img j2c j2k jfif jp2 "
-    "jpc jpe jpeg jpf jpg jpx msp pbm pcd pcx pgm png pnm ppm psd pxr ras rgb rgba sgi tga tif tiff vda vst webp xbm xpm"
+    "jpc jpe jpeg jpf jpg jpx msp pbm pcd pcx pgm png pnm ppm psd pxr ras rgb rgba sgi tga tif tiff vda vst webp "
+    "xbm xpm"
 ).split()
 
 # Pillow picks a format by content. It runs Ghostscript on EPS, and opens what an IPTC file wraps as any format.

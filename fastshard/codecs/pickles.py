@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import io
@@ -93,8 +94,7 @@ def pickle_dumps(value: Any) -> bytes:
         return pickle.dumps(value, _PROTOCOL)
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, _PROTOCOL)
-    storages = {torch.TypedStorage: _reduce_storage, torch.UntypedStorage: _reduce_storage}
-    pickler.dispatch_table = copyreg.dispatch_table | storages
+    pickler.dispatch_table = copyreg.dispatch_table | _torch_reducers(torch)
     pickler.dump(value)
     return stream.getvalue()
 
@@ -108,9 +108,21 @@ def torch_dumps(data: Any) -> bytes:
     return stream.getvalue()
 
 
-def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    # torch's own reducer writes the storage's address into the pickle, so two runs would differ.
-    return sys.modules["torch"].storage._load_from_bytes, (torch_dumps(storage),)
+@functools.cache
+def _torch_reducers(torch: Any) -> dict[type, Any]:
+    """torch's own reducers write each storage's address into the pickle, so two runs would differ."""
+
+    def reduce_storage(storage: Any) -> Any:
+        return torch.storage._load_from_bytes, (torch_dumps(storage),)
+
+    def reduce_tensor(tensor: Any) -> Any:
+        # The way through numpy is faster, and leaves out the part of the storage that a slice does not cover.
+        if not tensor.__dict__:
+            with contextlib.suppress(RuntimeError, TypeError):
+                return torch._utils._rebuild_device_tensor_from_numpy, (tensor.numpy(), tensor.dtype, "cpu", False)
+        return tensor.__reduce_ex__(_PROTOCOL)
+
+    return {torch.Tensor: reduce_tensor, torch.TypedStorage: reduce_storage, torch.UntypedStorage: reduce_storage}
 
 
 def _without_constructor(image_class: type) -> type:

@@ -1,0 +1,277 @@
+"""Writes samples to one tar file, or to a numbered series of them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any
+
+from fastshard.codecs.compression import gzip_compressor
+from fastshard.codecs.encoder import EncoderSpec, make_encoder
+from fastshard.shards.packing import SamplePacker
+from fastshard.storage.publish import PendingFile
+from fastshard.tar._header import HeaderWriter
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Target = str | os.PathLike[str] | IO[bytes]
+
+# 2000-01-01. Fixed, so that repeat runs give the same bytes; not 0, which makes GNU tar warn on extracting.
+_DEFAULT_MTIME = 946_684_800
+_END_MARKER = 1024
+# tar pads an archive to whole records of this size.
+_RECORD = 10_240
+_COMPRESSIONS = {"gz": "gz", "tgz": "gz", "bz2": "bz2", "tbz2": "bz2", "xz": "xz", "txz": "xz", "zst": "zst"}
+_URL = re.compile(r"-$|pipe:|[a-zA-Z][a-zA-Z0-9+]*://")
+
+
+class _Closing:
+    """As a context manager, closes on success and aborts on an exception."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+
+class TarWriter(_Closing):
+    """Writes samples to a tar file, which appears under its name when the writer is closed.
+
+    `fileobj` is a path, or a binary stream that stays open. `compress` is "gz", "bz2" or "xz", by default as the
+    path's suffix says. `encoder` is as for `make_encoder`. `keep_meta` also stores fields that start with "_".
+    `format` has no effect: the archive is always POSIX tar.
+
+    >>> with TarWriter(io.BytesIO()) as writer:
+    ...     writer.write({"__key__": "0001", "txt": "a cat", "cls": 7})
+    6
+    """
+
+    # For __del__, should __init__ raise.
+    closed = True
+
+    def __init__(
+        self,
+        fileobj: Target,
+        user: str = "bigdata",
+        group: str = "bigdata",
+        mode: int = 0o444,
+        compress: bool | str | None = None,
+        encoder: EncoderSpec = True,
+        keep_meta: bool = False,
+        mtime: float | None = None,
+        format: Any = None,
+    ) -> None:
+        headers = HeaderWriter(user, group, mode, _DEFAULT_MTIME if mtime is None else int(mtime))
+        self._packer = SamplePacker(make_encoder(encoder), headers, keep_meta)
+        self._compressor = _compressor(compress, fileobj)
+        self._pending: PendingFile | None = None
+        if isinstance(fileobj, (str, os.PathLike)):
+            self._pending = _create(fileobj)
+            self.stream: IO[bytes] = self._pending.stream
+        elif isinstance(fileobj, io.TextIOBase) or not hasattr(fileobj, "write"):
+            raise TypeError(f"expected a path or a stream opened with 'wb', got {fileobj!r}")
+        else:
+            self.stream = fileobj
+        self._name = str(getattr(fileobj, "name", "the stream") if self._pending is None else fileobj)
+        self._write = partial(_write_fully, self.stream) if isinstance(self.stream, io.RawIOBase) else self.stream.write
+        self._process = os.getpid()
+        self._offset = 0
+        self._last_key: str | None = None
+        self._failed = False
+        self.closed = False
+
+    def write(self, obj: Mapping[str, Any]) -> int:
+        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
+        key, pieces, size = self._packer.pack(obj, self._last_key)
+        self._put(pieces, key)
+        return size
+
+    def close(self) -> None:
+        """Ends the archive and gives the file its name."""
+        if self.closed and not self._failed:
+            return
+        self._put([bytes(_END_MARKER + -(self._offset + _END_MARKER) % _RECORD)], None)
+        self.closed = True
+
+    def abort(self) -> None:
+        """Discards the file. A stream is left without its end marker, so that readers see that it is incomplete."""
+        self.closed = True
+        if self._pending is not None:
+            self._pending.discard()
+
+    def __del__(self) -> None:
+        if not self.closed and self._process == os.getpid():
+            outcome = "has no end marker" if self._pending is None else "was not saved"
+            message = f"{self._name} {outcome}, because its writer was never closed; call close(), or use a with block"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _put(self, pieces: list[bytes], key: str | None) -> None:
+        """Writes the pieces of the sample `key`, or with None those that end the archive."""
+        if self._failed:
+            raise OSError(f"{self._name} is lost, because an earlier write to it failed; write it again")
+        if self.closed:
+            raise ValueError(f"the writer of {self._name} is closed")
+        try:
+            for piece in pieces:
+                self._write(piece if self._compressor is None else self._compressor.compress(piece))
+                self._offset += len(piece)
+            self._last_key = key
+            if key is None:
+                self._commit()
+        except BaseException:
+            # Part of a sample may be out, so the archive must never be completed.
+            self._failed = True
+            self.abort()
+            raise
+
+    def _commit(self) -> None:
+        if self._compressor is not None:
+            self._write(self._compressor.flush())
+        if self._pending is not None:
+            self._pending.publish()
+        elif hasattr(self.stream, "flush"):
+            self.stream.flush()
+
+
+class ShardWriter(_Closing):
+    """Writes samples to the files `pattern % 0`, `pattern % 1` and so on.
+
+    A new shard starts once the current one has `maxcount` samples or `maxsize` bytes of fields. `post` is called with
+    the name of each finished shard, and `opener` turns a name into a stream. Other arguments go to `TarWriter`.
+
+    >>> with ShardWriter("train-%05d.tar", maxcount=1000, verbose=0) as writer:  # doctest: +SKIP
+    ...     for index in range(2500):
+    ...         writer.write({"__key__": f"{index:08d}", "cls": index % 10})
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        maxcount: float = 100_000,
+        maxsize: float = 3e9,
+        post: Callable[[str], object] | None = None,
+        start_shard: int = 0,
+        verbose: int = 1,
+        opener: Callable[[str], Target] | None = None,
+        **kw: Any,
+    ) -> None:
+        self.pattern = os.fspath(pattern)
+        try:
+            self.pattern % start_shard
+        except (TypeError, ValueError):
+            raise ValueError(f"the pattern needs one place for a number, as in 'a-%05d.tar'; got {pattern!r}") from None
+        if not (maxcount > 0 and maxsize > 0):
+            raise ValueError(f"maxcount and maxsize must be positive, got {maxcount} and {maxsize}")
+        self.maxcount = maxcount
+        self.maxsize = maxsize
+        self.post = post
+        self.verbose = verbose
+        self.opener = opener
+        self.kw = kw
+        self.shard = start_shard
+        self.count = self.size = self.total = 0
+        self.closed = False
+        self._in_shard = False
+        self._last_key: str | None = None
+        self._opened = contextlib.ExitStack()
+        self.next_stream()
+
+    def write(self, obj: Mapping[str, Any]) -> int:
+        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
+        # Packed before rolling over, so that a refused sample does not start an empty shard.
+        key, pieces, size = self.tarstream._packer.pack(obj, self._last_key)
+        if not self._in_shard or self.count >= self.maxcount or self.size >= self.maxsize:
+            self.next_stream()
+        self.tarstream._put(pieces, key)
+        self._last_key = key
+        self.count += 1
+        self.total += 1
+        self.size += size
+        return size
+
+    def next_stream(self) -> None:
+        """Finishes the current shard and starts the next."""
+        if self.closed:
+            raise ValueError(f"the writer of {self.pattern} is closed")
+        self.finish()
+        self.fname: str = self.pattern % self.shard
+        if self.verbose:
+            print(f"# writing {self.fname} {self.count} {self.size / 1e9:.1f} GB {self.total}")
+        target = self.fname if self.opener is None else self.opener(self.fname)
+        # Closing a BytesIO would throw its content away.
+        if hasattr(target, "close") and not isinstance(target, io.BytesIO):
+            self._opened.callback(target.close)
+        self.tarstream: TarWriter = TarWriter(target, **self.kw)
+        self._in_shard = True
+        self.shard += 1
+        self.count = self.size = 0
+
+    def finish(self) -> None:
+        """Finishes the current shard. The next sample starts a new one."""
+        if not self._in_shard:
+            return
+        with self._opened:
+            self.tarstream.close()
+        self._in_shard = False
+        if self.post is not None:
+            self.post(self.fname)
+
+    def close(self) -> None:
+        """Finishes the last shard."""
+        self.closed = True
+        self.finish()
+
+    def abort(self) -> None:
+        """Discards the current shard. The finished ones stay."""
+        self.closed = True
+        self._in_shard = False
+        with self._opened:
+            self.tarstream.abort()
+
+
+def _create(path: str | os.PathLike[str]) -> PendingFile:
+    if isinstance(path, str) and _URL.match(path):
+        raise ValueError("the writers take local paths, not URLs or pipes; pass an open stream, or opener=")
+    return PendingFile(path)
+
+
+def _write_fully(stream: IO[bytes], data: bytes) -> None:
+    # An unbuffered stream may take only part of what it is given.
+    rest = memoryview(data)
+    while rest:
+        rest = rest[stream.write(rest) :]
+
+
+def _compressor(compress: bool | str | None, target: Target) -> Any:
+    if compress is None and isinstance(target, (str, os.PathLike)):
+        compress = _COMPRESSIONS.get(os.fspath(target).rpartition(".")[2])
+    if not compress:
+        return None
+    if compress is True or compress == "gz":
+        return gzip_compressor()
+    # Python can be built without these two.
+    if compress == "bz2":
+        import bz2
+
+        return bz2.BZ2Compressor()
+    if compress == "xz":
+        import lzma
+
+        return lzma.LZMACompressor()
+    raise ValueError(f"cannot write {compress!r} compression; choose 'gz', 'bz2', 'xz' or False")
