@@ -1,0 +1,149 @@
+"""The programs that are timed. Each is written once and takes the contender as `lib`.
+
+A program returns an iterable, of which one pass is an epoch. A batch's last field holds its labels. A trial calls
+the program once before it starts the clock, so inputs behind `@cache` are not timed.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+from benchmarks import data, datasets
+from benchmarks.contenders import Library
+from benchmarks.job import Job
+
+AUGMENT = T.Compose(
+    [
+        T.RandomResizedCrop(224),
+        T.RandomHorizontalFlip(),
+        T.ToTensor(),
+        T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    ]
+)
+
+
+def training(lib: Library, job: Job, torch_loader: bool = False) -> Iterable:
+    dataset = _shuffled_images(lib, job).to_tuple("jpg", "cls").map_tuple(AUGMENT, None)
+    loader = torch.utils.data.DataLoader if torch_loader else lib.DataLoader
+    return loader(dataset, batch_size=64, num_workers=job.workers)
+
+
+def opaque_map(lib: Library, job: Job) -> Iterable:
+    return lib.DataLoader(_shuffled_images(lib, job).map(_augment_sample), batch_size=64, num_workers=job.workers)
+
+
+def pipeline(lib: Library, job: Job) -> Iterable:
+    dataset = lib.DataPipeline(
+        lib.SimpleShardList(_shards(job)),
+        lib.split_by_worker,
+        lib.tarfile_to_samples(),
+        lib.shuffle(1000),
+        lib.decode("pil"),
+        lib.rename(image="jpg", label="cls"),
+        lib.map_dict(image=AUGMENT),
+        lib.to_tuple("image", "label"),
+        lib.batched(64),
+    )
+    return lib.WebLoader(dataset, batch_size=None, num_workers=job.workers)
+
+
+def raw(lib: Library, job: Job) -> Iterable:
+    return lib.WebDataset(_shards(job), shardshuffle=False)
+
+
+def text(lib: Library, job: Job) -> Iterable:
+    dataset = raw(lib, job).decode().to_tuple("txt", "cls").batched(256)
+    return lib.DataLoader(dataset, batch_size=None, num_workers=job.workers)
+
+
+def write(lib: Library, job: Job) -> Iterable:
+    return _Writing(lib.ShardWriter, _samples(job.corpus), job.scratch)
+
+
+def ready_tensors(lib: Library, job: Job, num_workers: int | None = None) -> Iterable:
+    return _shuffled_batches(lib, job, _random_tensors(job.samples, 3, 224, 224), 64, num_workers)
+
+
+def small_samples(lib: Library, job: Job, num_workers: int | None = None) -> Iterable:
+    return _shuffled_batches(lib, job, _random_tensors(job.samples, 16), 4, num_workers)
+
+
+def rows(lib: Library, job: Job, width: int) -> Iterable:
+    return _shuffled_batches(lib, job, _table(job.samples, width), 256, num_workers=0)
+
+
+def image_folder(lib: Library, job: Job) -> Iterable:
+    return _shuffled_batches(lib, job, _image_folder(job.corpus), 64)
+
+
+def tokens(lib: Library, job: Job) -> Iterable:
+    return _shuffled_batches(lib, job, _sequences(job.samples), 32, collate_fn=datasets.pad)
+
+
+def iterable(lib: Library, job: Job) -> Iterable:
+    return lib.DataLoader(datasets.Streamed(_random_tensors(job.samples, 16)), batch_size=64, num_workers=job.workers)
+
+
+class _Writing:
+    """Each epoch writes the samples into a new folder of shards, and yields that folder."""
+
+    def __init__(self, writer: type, samples: list[dict], scratch: str) -> None:
+        self.writer = writer
+        self.samples = samples
+        self.scratch = scratch
+
+    def __iter__(self) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        with self.writer(str(folder / "%05d.tar"), maxcount=len(self.samples) // data.SHARDS, verbose=0) as sink:
+            for sample in self.samples:
+                sink.write(sample)
+        yield folder
+
+
+def _shuffled_images(lib: Library, job: Job) -> Iterable:
+    return lib.WebDataset(_shards(job), shardshuffle=True, seed=0).shuffle(1000).decode("pil")
+
+
+def _shuffled_batches(
+    lib: Library, job: Job, dataset: object, batch_size: int, num_workers: int | None = None, **options: object
+) -> Iterable:
+    workers = job.workers if num_workers is None else num_workers
+    return lib.DataLoader(dataset, batch_size=batch_size, shuffle=True, num_workers=workers, **options)
+
+
+def _augment_sample(sample: dict) -> datasets.Sample:
+    return AUGMENT(sample["jpg"]), sample["cls"]
+
+
+def _shards(job: Job) -> list[str]:
+    return sorted(map(str, Path(job.corpus).glob("*.tar")))
+
+
+@cache
+def _samples(corpus: str) -> list[dict]:
+    return [{**sample, "cls": int(sample["cls"])} for sample in data.read_shards(Path(corpus))]
+
+
+@cache
+def _random_tensors(samples: int, *shape: int) -> datasets.Repeated:
+    return datasets.Repeated([torch.rand(shape) for _ in range(64)], samples)
+
+
+@cache
+def _sequences(samples: int) -> datasets.Repeated:
+    return datasets.Repeated([torch.randint(1, 50_000, (length,)) for length in range(16, 513)], samples)
+
+
+@cache
+def _table(samples: int, width: int) -> torch.utils.data.TensorDataset:
+    return torch.utils.data.TensorDataset(torch.rand(samples, width), torch.arange(samples) % data.CLASSES)
+
+
+@cache
+def _image_folder(corpus: str) -> ImageFolder:
+    return ImageFolder(corpus, AUGMENT)

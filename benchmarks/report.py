@@ -1,0 +1,94 @@
+"""Describes the machine and lays results out as Markdown."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from benchmarks.contenders import SUBJECT
+from benchmarks.workloads import GROUPS, NEVER_SLOWER, WORKLOADS
+
+PACKAGES = "fastshard", "webdataset", "torch", "torchvision", "Pillow", "Pillow-SIMD", "numpy"
+
+
+def machine() -> dict:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {found.name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory": psutil.virtual_memory().total,
+        "system": f"{platform.system()} {platform.release()}",
+        "versions": {"Python": platform.python_version(), **versions},
+    }
+
+
+def listing() -> str:
+    rows = [[group, w.name, w.summary, _target(w.target)] for group, members in GROUPS.items() for w in members]
+    return _table(["group", "workload", "what it runs", "target"], rows)
+
+
+def markdown(report: dict) -> str:
+    host, results = report["machine"], report["results"]
+    sections = [
+        f"{host['cpu']}, {host['cores']} cores, {host['memory'] / 2**30:.0f} GiB, {host['system']}\n"
+        + ", ".join(f"{name} {version}" for name, version in host["versions"].items())
+        + "\n"
+        + ", ".join(f"{name}: {value}" for name, value in report["settings"].items()),
+        _growth_table(results) if report["experiment"] == "memory" else _speed_table(results),
+        "\n".join(f"- {result['workload']}: {problem}" for result in results for problem in result["problems"]),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _speed_table(results: list[dict]) -> str:
+    rows = []
+    for result in results:
+        has_batches = not WORKLOADS[result["workload"]].writes
+        for name, figures in result["contenders"].items():
+            row = [result["workload"], name]
+            if figures is None:
+                row.append("failed")
+            else:
+                row += [
+                    f"{figures['samples_per_second']:,.0f}",
+                    f"{figures['cpu_seconds_per_sample'] * 1e6:,.2f}",
+                    _megabytes(figures["peak_pss"]),
+                    f"{figures['first_batch_seconds'] * 1e3:,.1f}" if has_batches else "",
+                ]
+                if name == SUBJECT and (ratio := result["ratio"]):
+                    verdict = "met" if ratio >= result["target"] else "missed"
+                    row += [f"**{ratio:.2f}x**", f"{_target(result['target'])}, {verdict}"]
+            rows.append(row)
+    header = ["workload", "contender", "samples/s", "CPU µs/sample", "peak PSS, MB", "first batch, ms"]
+    return _table([*header, "ratio", "target"], rows)
+
+
+def _growth_table(results: list[dict]) -> str:
+    rows = []
+    for result in results:
+        for shards, peaks in result["peak_pss"].items():
+            rows.append([result["workload"], result["contender"], str(shards), " / ".join(map(_megabytes, peaks))])
+        if "flat" in result:
+            verdict = "flat" if result["flat"] else "grows"
+            rows[-1] += [*(f"{round(result[axis] / 1e6):+,} MB" for axis in ("over_epochs", "over_shards")), verdict]
+    header = ["workload", "contender", "shards", "peak PSS by epoch, MB", "over epochs", "over shards", "verdict"]
+    return _table(header, rows)
+
+
+def _target(ratio: float) -> str:
+    return "never slower" if ratio == NEVER_SLOWER else f"{ratio:g}x"
+
+
+def _megabytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e6:,.0f}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    rows = [header, *(row + [""] * (len(header) - len(row)) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

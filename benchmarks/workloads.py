@@ -1,0 +1,92 @@
+"""The table of workloads."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.contenders import SUBJECT
+from benchmarks.data import SHARDS, Corpus
+
+NEVER_SLOWER = 1.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    summary: str
+    program: str  # a function in `programs`, named so that listing workloads needs no torch
+    samples: int  # in one epoch; sized to keep the slowest peer near ten seconds on two cores
+    target: float  # the least ratio to the fastest peer that fastshard aims for
+    corpus: Corpus | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the program's keyword arguments
+    epochs: int = 1  # multiplies --epochs
+    peers: tuple[str, ...] = ("webdataset",)
+
+    @property
+    def writes(self) -> bool:
+        return self.program == "write"
+
+    @property
+    def reads_shards(self) -> bool:
+        return self.corpus is not None and self.corpus.layout == "shards" and not self.writes
+
+    def contenders(self, only: list[str]) -> list[str]:
+        """Return fastshard and its peers here, or those of them that `only` names."""
+        return [name for name in (SUBJECT, *self.peers) if name in only or not only]
+
+    def samples_at(self, scale: float) -> int:
+        """Return the size of an epoch, which leaves no shard empty."""
+        return max(round(self.samples * scale), 2 * SHARDS)
+
+
+ORIGINALS, SMALL = Corpus("originals"), Corpus("160px")
+TORCH = ("torch",)
+
+# fmt: off
+GROUPS = {
+    "shards": [
+        Workload("originals", "shuffle, decode and augment ImageNet-sized JPEGs", "training", 5120, 2.8, ORIGINALS),
+        Workload("160px", "the same on 160 px copies", "training", 12_288, 8, SMALL),
+        Workload("raw", "undecoded 1 KB samples in one process", "raw", 100_000, 60, Corpus("1kb")),
+    ],
+    "loader": [
+        Workload("tensors", "ready 3x224x224 float tensors, batches of 64", "ready_tensors", 32_768, 3.3, peers=TORCH),
+        Workload("small-samples", "small samples from a plain dataset, batches of 4", "small_samples", 40_000, 5,
+                 peers=TORCH),
+        Workload("rows-3", "TensorDataset, 3 floats a row, shuffled batches of 256, no workers", "rows", 500_000, 30,
+                 options={"width": 3}, epochs=4, peers=TORCH),
+        Workload("rows-784", "the same with 784 floats a row", "rows", 60_000, 8,
+                 options={"width": 784}, epochs=20, peers=TORCH),
+        Workload("folder-originals", "ImageFolder with the training transform", "image_folder", 5120, 2.2,
+                 Corpus("originals", "folders"), peers=TORCH),
+        Workload("folder-160px", "the same on 160 px copies", "image_folder", 12_288, 6,
+                 Corpus("160px", "folders"), peers=TORCH),
+        Workload("tokens", "padded token batches of 32 from a custom collate_fn", "tokens", 131_072, 2, peers=TORCH),
+        Workload("tensors-no-workers", "ready tensors without workers", "ready_tensors", 16_384, NEVER_SLOWER,
+                 options={"num_workers": 0}, peers=TORCH),
+        Workload("short-epochs", "50 epochs of 16 small batches", "small_samples", 64, NEVER_SLOWER,
+                 epochs=50, peers=TORCH),
+        Workload("plain-no-workers", "small samples without workers", "small_samples", 400_000, NEVER_SLOWER,
+                 options={"num_workers": 0}, peers=TORCH),
+        Workload("iterable", "small samples from an IterableDataset, batches of 64", "iterable", 262_144, NEVER_SLOWER,
+                 peers=TORCH),
+    ],
+    "webdataset": [
+        Workload("write-1kb", "ShardWriter, 1 KB samples", "write", 100_000, 15, Corpus("1kb")),
+        Workload("write-jpeg", "ShardWriter, 110 KB JPEG bytes", "write", 5120, 2, ORIGINALS, epochs=2),
+        Workload("text", "decoded text and labels, batches of 256", "text", 131_072, 35, Corpus("text")),
+        Workload("opaque-map", "the training transform inside .map(fn)", "opaque_map", 5120, 1.2, ORIGINALS),
+        Workload("pipeline", "a hand-built DataPipeline under WebLoader, 160 px", "pipeline", 12_288, NEVER_SLOWER,
+                 SMALL),
+        Workload("torch-loader", "WebDataset under torch's own DataLoader, 160 px", "training", 12_288, NEVER_SLOWER,
+                 SMALL, options={"torch_loader": True}),
+    ],
+}
+# fmt: on
+
+WORKLOADS = {workload.name: workload for group in GROUPS.values() for workload in group}
+
+
+def select(names: list[str]) -> list[Workload]:
+    """Return the workloads that `names` or their groups stand for, each once. Raises KeyError on an unknown name."""
+    chosen = [workload for name in names for workload in GROUPS.get(name) or [WORKLOADS[name]]]
+    return list({workload.name: workload for workload in chosen}.values())

@@ -1,0 +1,68 @@
+"""The benchmark harness, at a tiny scale. Nothing here asserts on speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def benchmark(tmp_path, *arguments):
+    command = [sys.executable, "-m", "benchmarks", "--data", tmp_path / "data", "--scale", "0.002", "--rounds", "1"]
+    return subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=110)
+
+
+def test_a_run_reports_each_contender_and_that_they_did_the_same_work(tmp_path):
+    run = benchmark(tmp_path, "160px", "--deadline", "50", "--json", tmp_path / "report.json")
+    assert run.returncode == 0, run.stdout + run.stderr
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert {"Python", "torch", "webdataset"} <= set(report["machine"]["versions"])
+    [result] = report["results"]
+    assert result["same_work"]
+    assert result["ratio"] > 0
+    assert list(result["contenders"]) == ["fastshard", "webdataset"]
+    for figures in result["contenders"].values():
+        assert figures["work"]["samples"] == 25
+        assert figures["work"]["fields"] == ["0: torch.float32[3, 224, 224]", "1: torch.int64[]"]
+        for name in "samples_per_second", "cpu_seconds_per_sample", "peak_pss", "first_batch_seconds":
+            assert figures[name] > 0
+    header, _, *rows = (line.split("|")[1:-1] for line in run.stdout.splitlines() if line.startswith("|"))
+    assert [row[1].strip() for row in rows] == ["fastshard", "webdataset"]
+    assert [len(row) for row in rows] == [len(header)] * 2
+
+
+def test_a_trial_past_its_deadline_is_reported_as_failed(tmp_path):
+    run = benchmark(tmp_path, "raw", "--deadline", "0.05")
+    assert run.returncode == 1
+    assert "webdataset failed: still running after 0.05 s" in run.stdout
+
+
+def test_an_unknown_workload_is_refused(tmp_path):
+    run = benchmark(tmp_path, "nonsense")
+    assert run.returncode == 2
+    assert "--list" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("batches", "dtype", "complaint"),
+    [
+        ([[3], [2, 1]], "float32", None),
+        ([[1, 2]], "float32", "other delivered 2 of 3 samples"),
+        ([[2, 2, 2]], "float32", "label_checksum"),
+        ([[1, 2, 3]], "float16", "fields"),
+    ],
+)
+def test_the_same_work_check_forgives_only_order_and_batching(monkeypatch, batches, dtype, complaint):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.work import differences, tally
+
+    def work(batches, dtype):
+        return tally((np.zeros((len(labels), 4), dtype), np.array(labels)) for labels in batches)
+
+    found = differences({"one": work([[1, 2, 3]], "float32"), "other": work(batches, dtype)}, 3)
+    assert found[0].startswith(complaint) if complaint else not found
