@@ -9,7 +9,6 @@ from typing import Any
 AllowClasses = str | Callable[..., Any] | Iterable[str | Callable[..., Any]]
 EVERYTHING = "all"
 
-_PATHS = "Path PosixPath PurePath PurePosixPath PureWindowsPath"
 _NUMPY_CORE = {"multiarray": "_reconstruct scalar", "numeric": "_frombuffer"}
 # Each of these only builds a value from its arguments. None looks up attributes, opens files or unpickles.
 _BY_MODULE = {
@@ -20,8 +19,7 @@ _BY_MODULE = {
     "datetime": "date datetime time timedelta timezone",
     "decimal": "Decimal",
     "fractions": "Fraction",
-    "pathlib": _PATHS,
-    "pathlib._local": _PATHS,
+    "pathlib": "Path PosixPath PurePath PurePosixPath PureWindowsPath",
     "types": "SimpleNamespace",
     "uuid": "UUID",
     "numpy": "dtype ndarray",

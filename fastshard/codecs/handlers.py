@@ -71,7 +71,8 @@ class GzipHandler(KeyedHandler):
 class ImageHandler(KeyedHandler):
     """Decodes the fields whose last extension is in `extensions` to what `imagespec` names.
 
-    >>> decoder = Decoder([ImageHandler("native", ["png"]), ImageHandler("torchrgb")])
+    >>> ImageHandler("l8")(".pgm", b"P2 2 1 255 7 9").tolist()
+    [[7, 9]]
     """
 
     def __init__(self, imagespec: str, extensions: str | Iterable[str] = IMAGE_EXTENSIONS) -> None:
@@ -104,8 +105,8 @@ class ExtensionHandler(KeyedHandler):
 def handle_extension(extensions: str | Iterable[str], f: Decode) -> ExtensionHandler:
     """Returns a handler that decodes with `f(data)` the fields whose name ends in one of `extensions`.
 
-    >>> Decoder([handle_extension("csv left.tsv", bytes.split)])({"csv": b"1 2"})
-    {'csv': [b'1', b'2']}
+    >>> handle_extension("csv left.tsv", bytes.split)(".boxes.csv", b"1 2")
+    [b'1', b'2']
     """
     return ExtensionHandler(as_names(extensions), f)
 

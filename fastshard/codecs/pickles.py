@@ -20,7 +20,7 @@ _FRAMED = (b"\x80\x04", b"\x80\x05")
 _ZIP_MAGIC = b"PK\x03\x04"
 # Protocol 2, which torch.save uses, spells these as Python 2 did.
 _PYTHON2_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
-_IMAGE_FILE = re.compile(r"PIL\.[A-Za-z0-9]+ImagePlugin\.[A-Za-z0-9]+ImageFile")
+_IMAGE_FILE = re.compile(r"PIL\.(Avif|Bmp|Gif|Jpeg|Jpeg2K|Mpo|Png|Ppm|Tiff|WebP)ImagePlugin\.\w+ImageFile")
 
 
 class RestrictedPickle:
@@ -59,6 +59,8 @@ class RestrictedPickle:
     def _find(self, module: str, name: str) -> Any:
         if module == "__builtin__":
             module, name = "builtins", _PYTHON2_BUILTINS.get(name, name)
+        elif module == "pathlib._local":  # Python 3.13 only
+            module = "pathlib"
         dotted = f"{module}.{name}"
         if dotted == "torch.storage._load_from_bytes":
             # torch's own function would unpickle its argument with no restriction.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import operator
 from codecs import BOM_UTF8
@@ -22,6 +23,8 @@ def text_dumps(value: Any) -> bytes:
     return value.encode()
 
 
+# Labels repeat, and a look-up costs a third of parsing one.
+@functools.lru_cache(4096)
 def label_loads(data: bytes) -> int:
     try:
         return int(data.removeprefix(BOM_UTF8))

@@ -37,7 +37,7 @@ def _checked_key(key: Any, previous_key: str | None) -> str:
     if type(key) is not str:
         if not isinstance(key, str):
             raise ValueError("it needs a string under '__key__', such as f'{index:08d}'")
-        key = str(key)
+        key = str.__str__(key)
     name = key.rpartition("/")[2]
     if "." in name:
         raise ValueError(f"readers end a key at its last part's first dot; write {name.replace('.', '_')!r} instead")
@@ -62,7 +62,7 @@ def _stored_fields(keep_meta: bool, *fields: str) -> list[str]:
             raise ValueError(f"readers lower-case field names, so {stored[field.lower()]!r} and {field!r} clash")
     if not stored:
         raise ValueError("it has no field to store (names that start with '_' need keep_meta=True); leave it out")
-    return sorted(map(str, stored.values()))
+    return sorted(map(str.__str__, stored.values()))
 
 
 def _as_bytes(field: str, data: Any) -> bytes:
