@@ -22,7 +22,7 @@ DIRECTIVES = {
 RESAMPLER = Path("fastshard", "vision", "_resample.pyx")
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 

@@ -1,0 +1,29 @@
+from fastshard.vision._draws cimport Draws
+
+
+# Any series of crops, zero paddings and flips along one axis. Position i of `size` shows position
+# `origin + step * i` of what lies beneath if that is in [low, high), and zero if not.
+cdef struct View:
+    Py_ssize_t size
+    Py_ssize_t origin
+    Py_ssize_t step
+    Py_ssize_t low
+    Py_ssize_t high
+
+
+# The image is seen through `before`, resized to `resized`, and seen through `after`.
+cdef struct Axis:
+    View before
+    Py_ssize_t resized
+    View after
+
+
+cdef inline void flip(View* view) noexcept nogil:
+    view.origin += view.step * (view.size - 1)
+    view.step = -view.step
+
+
+cdef class Geometry:
+    cdef Axis rows
+    cdef Axis columns
+    cdef Draws draws

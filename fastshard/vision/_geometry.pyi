@@ -1,0 +1,33 @@
+class Geometry:
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+    def undo_draws(self) -> None: ...
+
+class Operation: ...
+
+class Flip(Operation):
+    def __init__(self, probability: float, *, vertical: bool) -> None: ...
+
+class Resize(Operation):
+    def __init__(self, size: tuple[int, int]) -> None: ...
+
+class ResizeKeepingAspect(Operation):
+    def __init__(self, short_side: int | None, max_size: int | None = None) -> None: ...
+
+class RandomResizedCrop(Resize):
+    def __init__(self, size: tuple[int, int], scale: tuple[float, float], ratio: tuple[float, float]) -> None: ...
+
+class CenterCrop(Operation):
+    def __init__(self, size: tuple[int, int]) -> None: ...
+
+class RandomCrop(Operation):
+    def __init__(
+        self,
+        size: tuple[int, int],
+        padding: tuple[int, ...] = ...,
+        *,
+        pad_if_needed: bool = False,
+        draws_both: bool = True,
+    ) -> None: ...
+
+def lay_out(operations: tuple[Operation, ...], height: int, width: int) -> Geometry | None: ...

@@ -1,0 +1,132 @@
+"""Rows for the resampler straight out of a JPEG, decoding only the rectangle that is asked for.
+
+Anything irregular, a mere warning included, counts as damage. The caller then leaves the file to Pillow, so that what
+is tolerated and what is raised stay Pillow's decisions. libjpeg reports by longjmp, so each function that calls it
+sets the target first and holds no Python object.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.setjmp cimport jmp_buf, longjmp, setjmp
+from libc.string cimport memchr, memcmp
+
+from fastshard.vision cimport _libjpeg as libjpeg
+from fastshard.vision._sources cimport Source
+
+cdef enum:
+    # Chroma upsampling looks this far sideways, and treats the edge of the rectangle as the edge of the image.
+    CHROMA_REACH = 2
+    # libjpeg switches to another upsampler for rectangles of very few chroma samples.
+    LEAST_SPAN = 16
+    # A progressive file that leaves these first coefficients unfinished is smoothed, differently by each version.
+    SMOOTHED_COEFFICIENTS = 10
+
+
+cdef void escape(libjpeg.jpeg_common_struct* decoder) noexcept nogil:
+    longjmp((<jmp_buf*>decoder.client_data)[0], 1)
+
+
+cdef void escape_on_warning(libjpeg.jpeg_common_struct* decoder, int level) noexcept nogil:
+    if level < 0:
+        escape(decoder)
+
+
+@cython.final
+cdef class JpegSource(Source):
+    cdef Py_buffer data
+    cdef libjpeg.jpeg_decompress_struct decoder
+    cdef libjpeg.jpeg_error_mgr errors
+    cdef jmp_buf on_damage
+
+    def __dealloc__(self):
+        libjpeg.jpeg_destroy_decompress(&self.decoder)
+        PyBuffer_Release(&self.data)
+
+    @property
+    def has_metadata(self):
+        """Whether the file has a segment of the kinds that hold Exif, XMP and colour profiles."""
+        return self.decoder.marker_list != NULL
+
+    cdef bint read_header(self) noexcept nogil:
+        cdef libjpeg.jpeg_decompress_struct* decoder = &self.decoder
+        decoder.err = libjpeg.jpeg_std_error(&self.errors)
+        decoder.client_data = &self.on_damage
+        self.errors.error_exit = escape
+        self.errors.emit_message = escape_on_warning
+        if setjmp(self.on_damage):
+            return False
+        libjpeg.jpeg_create_decompress(decoder)
+        libjpeg.jpeg_mem_src(decoder, <const unsigned char*>self.data.buf, self.data.len)
+        libjpeg.jpeg_save_markers(decoder, libjpeg.JPEG_APP0 + 1, 1)
+        libjpeg.jpeg_save_markers(decoder, libjpeg.JPEG_APP0 + 2, 1)
+        if libjpeg.jpeg_read_header(decoder, True) != libjpeg.JPEG_HEADER_OK:
+            return False
+        decoder.out_color_space = libjpeg.JCS_EXT_RGBX
+        self.height, self.width = decoder.image_height, decoder.image_width
+        return decoder.num_components in (1, 3) and decoder.data_precision == 8 and not decoder.arith_code
+
+    cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
+        cdef Py_ssize_t stop = min(max(right + CHROMA_REACH, <Py_ssize_t>LEAST_SPAN), self.width)
+        cdef libjpeg.JDIMENSION start = max(min(left - CHROMA_REACH, stop - LEAST_SPAN), 0), span = stop - start
+        cdef bint intact
+        with nogil:
+            intact = self.seek(top, &start, &span)
+        self.margin, self.span = left - start, span
+        return intact
+
+    cdef bint seek(self, Py_ssize_t top, libjpeg.JDIMENSION* start, libjpeg.JDIMENSION* span) noexcept nogil:
+        """Goes to row `top`, and widens the columns to the left as far as the block that they start in."""
+        if setjmp(self.on_damage):
+            return False
+        if not libjpeg.jpeg_start_decompress(&self.decoder) or self.would_be_smoothed():
+            return False
+        libjpeg.jpeg_crop_scanline(&self.decoder, start, span)
+        return top == 0 or libjpeg.jpeg_skip_scanlines(&self.decoder, top) == top
+
+    cdef bint would_be_smoothed(self) noexcept nogil:
+        cdef int component, k
+        if self.decoder.progressive_mode:
+            for component in range(self.decoder.num_components):
+                for k in range(SMOOTHED_COEFFICIENTS):
+                    if self.decoder.coef_bits[component][k] != 0:
+                        return True
+        return False
+
+    cdef bint read(self, char* rows, Py_ssize_t count, Py_ssize_t row_bytes, Py_ssize_t plane_bytes) noexcept nogil:
+        cdef unsigned char* pair[2]
+        cdef Py_ssize_t done = 0, delivered
+        if setjmp(self.on_damage):
+            return False
+        while done < count:
+            # libjpeg delivers a group of rows at a time, which is two for the usual chroma subsampling.
+            pair[0] = <unsigned char*>rows + done * row_bytes
+            pair[1] = pair[0] + row_bytes
+            delivered = libjpeg.jpeg_read_scanlines(&self.decoder, pair, min(count - done, 2))
+            if delivered == 0:
+                return False
+            done += delivered
+        return True
+
+    cdef bint finish(self) noexcept nogil:
+        """Checks, without decoding them, that the rows below the rectangle run on to the end-of-image marker."""
+        cdef const unsigned char* position = self.decoder.src.next_input_byte
+        cdef const unsigned char* end = position + self.decoder.src.bytes_in_buffer
+        cdef int marker = self.decoder.unread_marker
+        if libjpeg.jpeg_input_complete(&self.decoder):
+            return True
+        while marker == 0 or marker == 0xFF or libjpeg.JPEG_RST0 <= marker < libjpeg.JPEG_RST0 + 8:
+            position = <const unsigned char*>memchr(position, 0xFF, end - position)
+            if position == NULL or position + 1 == end:
+                return False
+            position += 1
+            marker = position[0]
+        return marker == libjpeg.JPEG_EOI
+
+
+def open_jpeg(data, max_pixels):
+    """Reads the header of a grey or colour JPEG of at most `max_pixels`. Returns None for anything else."""
+    cdef JpegSource source = JpegSource.__new__(JpegSource)
+    PyObject_GetBuffer(data, &source.data, PyBUF_SIMPLE)
+    if source.data.len < 3 or memcmp(source.data.buf, b"\xff\xd8\xff", 3) or not source.read_header():
+        return None
+    return source if max_pixels is None or source.height * source.width <= max_pixels else None

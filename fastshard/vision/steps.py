@@ -1,0 +1,171 @@
+"""Recognises torchvision's transforms, and adds each to a run. Never imports torchvision."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fastshard.vision import _geometry as geometry
+from fastshard.vision import arguments
+from fastshard.vision.run import Container, Run
+
+_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+
+
+def flatten(transform: Any) -> list[Any]:
+    """The steps of a transform, out of any nesting of `Compose` and `torch.nn.Sequential`."""
+    if type(transform) is torch.nn.Sequential:
+        members = list(transform)
+    elif _identify(type(transform))[0] == "Compose" and isinstance(transform.transforms, (list, tuple)):
+        members = list(transform.transforms)
+    else:
+        return [transform]
+    return [transform] if _is_customised(transform) else [step for member in members for step in flatten(member)]
+
+
+def extend(run: Run, step: Any) -> Run:
+    """Adds a step to a run, or raises `ValueError` with the reason and, if there is one, the rewrite that fuses."""
+    name, v2 = _identify(type(step))
+    if _is_customised(step) and (name in _STEPS or name == "Compose"):
+        raise ValueError("it has a hook or a replaced method; remove that to fuse it")
+    if name not in _STEPS:
+        raise ValueError(_why_unknown(step))
+    if run.form.container is Container.TV_IMAGE and not v2:
+        raise ValueError(f"it is a v1 transform on a tv_tensors.Image; use v2.{name}")
+    return _STEPS[name](run, step, v2)
+
+
+def _identify(cls: type) -> tuple[str | None, bool]:
+    """The name under which torchvision exports exactly this class, and whether it is of v2."""
+    for module in (_V1, _V2):
+        if getattr(sys.modules.get(module), cls.__name__, None) is cls:
+            return cls.__name__, module == _V2
+    return None, False
+
+
+def _is_customised(step: Any) -> bool:
+    attributes = getattr(step, "__dict__", {})
+    hooks = torch.nn.modules.module
+    if isinstance(step, torch.nn.Module) and (hooks._global_forward_hooks or hooks._global_forward_pre_hooks):
+        return True
+    return bool(
+        attributes.get("_forward_hooks")
+        or attributes.get("_forward_pre_hooks")
+        or any(map(callable, attributes.values()))
+    )
+
+
+def _why_unknown(step: Any) -> str:
+    name = _identify(type(step))[0]
+    if name is not None and name != "Lambda":
+        return "the kernel has no such step"
+    for base in type(step).__mro__:
+        if (known := _identify(base)[0]) in _STEPS or known == "Compose":
+            return f"a subclass may do anything; use {known} itself, with your own code as a separate step"
+    return (
+        "its code is opaque; if it crops, resizes, flips, converts or normalises, "
+        "list those steps in a torchvision Compose or use fastshard.ImageTransform"
+    )
+
+
+def _resized(run: Run, step: Any, v2: bool, operation: geometry.Operation) -> Run:
+    if not step.antialias and run.form.container is not Container.PIL:
+        raise ValueError("it resizes a tensor without antialiasing; pass antialias=True")
+    if isinstance(step.interpolation, str) and not v2:
+        raise ValueError("v1 takes no string as interpolation; pass an InterpolationMode")
+    return run.resized(operation, bicubic=arguments.is_bicubic(step.interpolation), v2=v2)
+
+
+def _resize(run: Run, step: Any, v2: bool) -> Run:
+    sides = step.size if isinstance(step.size, (list, tuple)) else [step.size]
+    max_size = None if step.max_size is None else arguments.pixels("max_size", step.max_size)
+    if len(sides) != 1:
+        if max_size:
+            raise ValueError("max_size needs a size of one side")
+        return _resized(run, step, v2, geometry.Resize(arguments.height_and_width("size", sides)))
+    short_side = None if v2 and max_size and step.size is None else arguments.pixels("size", sides[0])
+    if short_side and max_size and max_size <= short_side:
+        raise ValueError("max_size must be greater than size")
+    return _resized(run, step, v2, geometry.ResizeKeepingAspect(short_side, max_size))
+
+
+def _size_pair(step: Any) -> tuple[int, int]:
+    # The constructors store a pair. A single side that was assigned later means something else to each transform.
+    if not isinstance(step.size, (list, tuple)):
+        raise ValueError(f"size must be (height, width), not {step.size!r}")
+    return arguments.height_and_width("size", step.size)
+
+
+def _random_resized_crop(run: Run, step: Any, v2: bool) -> Run:
+    ratio = arguments.aspect_range(step.ratio)
+    if v2 and not all(math.isclose(math.exp(a), b, rel_tol=1e-6) for a, b in zip(step._log_ratio.tolist(), ratio)):
+        raise ValueError("its ratio was changed after construction; construct it anew")
+    operation = geometry.RandomResizedCrop(_size_pair(step), arguments.area_range(step.scale), ratio)
+    return _resized(run, step, v2, operation)
+
+
+def _center_crop(run: Run, step: Any, v2: bool) -> Run:
+    return run.moved(geometry.CenterCrop(_size_pair(step)), may_pad=True)
+
+
+def _random_crop(run: Run, step: Any, v2: bool) -> Run:
+    may_pad = step.padding is not None or bool(step.pad_if_needed)
+    if may_pad and (step.padding_mode != "constant" or not isinstance(step.fill, int) or step.fill != 0):
+        raise ValueError("only padding_mode='constant' with fill=0 is fused")
+    sides = step.padding if isinstance(step.padding, (list, tuple)) else [step.padding or 0]
+    if len(sides) not in ((4,) if v2 and step.padding is not None else (1, 2, 4)):
+        raise ValueError(f"padding must have 1, 2 or 4 sides, not {step.padding!r}")
+    left, top, right, bottom = [arguments.pixels("padding", side, least=0) for side in sides] * (4 // len(sides))
+    if v2:  # stores left, right, top, bottom
+        top, right = right, top
+    operation = geometry.RandomCrop(
+        _size_pair(step), (left, top, right, bottom), pad_if_needed=step.pad_if_needed, draws_both=not v2
+    )
+    return run.moved(operation, may_pad=may_pad)
+
+
+def _flip(run: Run, step: Any, v2: bool) -> Run:
+    vertical = type(step).__name__ == "RandomVerticalFlip"
+    return run.moved(geometry.Flip(arguments.probability("p", step.p), vertical=vertical))
+
+
+def _pil_to_tensor(run: Run, step: Any, v2: bool) -> Run:
+    if run.form.container is not Container.PIL:
+        raise ValueError("it is given a tensor, not a PIL image")
+    return run.held_in(Container.TENSOR)
+
+
+def _to_tensor(run: Run, step: Any, v2: bool) -> Run:
+    return _pil_to_tensor(run, step, v2).converted(torch.float32, scale=True)
+
+
+def _to_dtype(run: Run, step: Any, v2: bool) -> Run:
+    if run.form.container is Container.PIL:
+        raise ValueError("it is given a PIL image, not a tensor")
+    return run.converted(step.dtype, scale=getattr(step, "scale", True))
+
+
+def _to_pure_tensor(run: Run, step: Any, v2: bool) -> Run:
+    return run.held_in(Container.TENSOR) if run.form.container is Container.TV_IMAGE else run
+
+
+_STEPS: dict[str, Callable[[Run, Any, bool], Run]] = {
+    "Resize": _resize,
+    "RandomResizedCrop": _random_resized_crop,
+    "CenterCrop": _center_crop,
+    "RandomCrop": _random_crop,
+    "RandomHorizontalFlip": _flip,
+    "RandomVerticalFlip": _flip,
+    "ToTensor": _to_tensor,
+    "PILToTensor": _pil_to_tensor,
+    "ToImage": lambda run, step, v2: run.held_in(Container.TV_IMAGE),
+    "ToPureTensor": _to_pure_tensor,
+    "ToDtype": _to_dtype,
+    "ConvertImageDtype": _to_dtype,
+    "Normalize": lambda run, step, v2: run.normalized(step.mean, step.std),
+    "RGB": lambda run, step, v2: run,
+}

@@ -1,0 +1,143 @@
+"""`ImageTransform`: the kernel for programs that want it by name, or without torchvision."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+import PIL.Image
+import torch
+
+from fastshard.vision import _geometry as geometry
+from fastshard.vision import arguments
+from fastshard.vision._jpeg import open_jpeg
+from fastshard.vision._sources import PillowSource, Source, TensorSource
+from fastshard.vision.run import ENCODINGS, PIL_IMAGE, Allocate, Container, Run
+
+# Pillow hands EPS to Ghostscript, and an IPTC file may wrap an EPS one.
+_FORMATS_THAT_RUN_CODE = ("EPS", "IPTC")
+
+
+@dataclass(frozen=True, eq=False)
+class ImageTransform:
+    """Decodes, crops, resizes, flips and normalises an image in one sweep, into a tensor of shape (3, height, width).
+
+    It takes the bytes of an image file, a PIL image, or an array: NumPy's as (height, width, channels), torch's as
+    (channels, height, width), either uint8 or floats from 0 to 1. Pixels and random draws are those of the matching
+    torchvision transforms on the image converted to a PIL image in RGB.
+
+    Args:
+        size: of the result, as one side or (height, width).
+        crop: None stretches the whole image to `size`. "center" and "random" cut `size` out of it, and pad with
+            black where it is too small. "random_resized" resizes a random part of it to `size`.
+        resize: for the "center" and "random" crops, a short side or (height, width) to resize to first.
+        scale, ratio: for the "random_resized" crop, the ranges of its share of the area and of its width over height.
+        hflip, vflip: the probability of each flip.
+        interpolation: "bilinear" or "bicubic", antialiased.
+        mean, std: one number or three, on the scale of 0 to 1.
+        dtype: torch.uint8 gives 0 to 255. float32, float16 and bfloat16 give 0 to 1 before `mean` and `std`.
+        channels_last: whether the channels of a pixel are adjacent in memory. The shape is the same.
+
+    >>> augment = ImageTransform(224, crop="random_resized", hflip=0.5, mean=0.5, std=0.25)
+    >>> augment(PIL.Image.new("RGB", (500, 375))).shape
+    torch.Size([3, 224, 224])
+    """
+
+    size: int | tuple[int, int]
+    _: KW_ONLY
+    crop: Literal["center", "random", "random_resized"] | None = None
+    resize: int | tuple[int, int] | None = None
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    hflip: float = 0.0
+    vflip: float = 0.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+
+    def __post_init__(self) -> None:
+        self.run  # noqa: B018 (building it checks the arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __call__(self, image: Any, allocate: Allocate | None = None) -> torch.Tensor:
+        if isinstance(image, (bytes, bytearray, memoryview)):
+            jpeg = open_jpeg(image, PIL.Image.MAX_IMAGE_PIXELS)
+            if jpeg is not None and (result := self.run.apply(jpeg, allocate)) is not None:
+                return result
+            image = PIL.Image.open(io.BytesIO(image), formats=_safe_formats())
+        source = _source_of(image)
+        result = self.run.apply(source, allocate)
+        if result is None:
+            raise ValueError(f"{self} cannot take an image {source.height} high and {source.width} wide")
+        return result
+
+    @functools.cached_property
+    def run(self) -> Run:
+        """The kernel's description of this transform."""
+        run = self._cropped_and_resized(Run(PIL_IMAGE))
+        for name, vertical in (("hflip", False), ("vflip", True)):
+            if probability := arguments.probability(name, getattr(self, name)):
+                run = run.moved(geometry.Flip(probability, vertical=vertical))
+        if not isinstance(self.dtype, torch.dtype) or self.dtype not in ENCODINGS:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, ENCODINGS))}, not {self.dtype!r}")
+        run = run.held_in(Container.TENSOR).converted(self.dtype, scale=True)
+        if self.mean is not None or self.std is not None:
+            if self.dtype is torch.uint8:
+                raise ValueError("mean and std need a floating-point dtype, not torch.uint8")
+            run = run.normalized(0 if self.mean is None else self.mean, 1 if self.std is None else self.std)
+        return replace(run, channels_last=bool(self.channels_last))
+
+    def _cropped_and_resized(self, run: Run) -> Run:
+        size = arguments.height_and_width("size", self.size)
+        scale, ratio = arguments.area_range(self.scale), arguments.aspect_range(self.ratio)
+        bicubic = arguments.is_bicubic(self.interpolation)
+        if self.crop not in (None, "center", "random", "random_resized"):
+            raise ValueError(f"crop must be None, 'center', 'random' or 'random_resized', not {self.crop!r}")
+        if self.crop != "random_resized" and (scale, ratio) != (ImageTransform.scale, ImageTransform.ratio):
+            raise ValueError(f"scale and ratio need crop='random_resized', not crop={self.crop!r}")
+        if self.crop in (None, "random_resized"):
+            if self.resize is not None:
+                raise ValueError(f"resize needs crop='center' or crop='random'; crop={self.crop!r} resizes to size")
+            operation = geometry.RandomResizedCrop(size, scale, ratio) if self.crop else geometry.Resize(size)
+            return run.resized(operation, bicubic=bicubic)
+        if isinstance(self.resize, (tuple, list)):
+            run = run.resized(geometry.Resize(arguments.height_and_width("resize", self.resize)), bicubic=bicubic)
+        elif self.resize is not None:
+            run = run.resized(geometry.ResizeKeepingAspect(arguments.pixels("resize", self.resize)), bicubic=bicubic)
+        is_center = self.crop == "center"
+        return run.moved(geometry.CenterCrop(size) if is_center else geometry.RandomCrop(size, pad_if_needed=True))
+
+
+def _safe_formats() -> list[str]:
+    PIL.Image.init()
+    return [name for name in PIL.Image.ID if name not in _FORMATS_THAT_RUN_CODE]
+
+
+def _source_of(image: Any) -> Source:
+    if isinstance(image, PIL.Image.Image):
+        return PillowSource(image if image.mode == "RGB" else image.convert("RGB"))
+    if isinstance(image, np.ndarray):
+        # torch takes neither read-only memory nor negative strides.
+        pixels = torch.from_numpy(np.require(image, requirements="CW"))
+        pixels = pixels.permute(2, 0, 1) if pixels.ndim == 3 else pixels
+    elif isinstance(image, torch.Tensor):
+        pixels = image.detach().as_subclass(torch.Tensor).cpu()
+    else:
+        raise TypeError(f"ImageTransform takes bytes, a PIL image, an array or a tensor, not {type(image).__name__}")
+    pixels = pixels[None] if pixels.ndim == 2 else pixels
+    if pixels.ndim != 3 or len(pixels) not in (1, 3, 4):
+        layout = "(height, width, channels)" if isinstance(image, np.ndarray) else "(channels, height, width)"
+        raise ValueError(f"expected an image of shape {layout} with 1, 3 or 4 channels, not {tuple(image.shape)}")
+    if pixels.is_floating_point():
+        pixels = pixels.float().mul(255).round_().clamp_(0, 255).to(torch.uint8)
+    elif pixels.dtype is not torch.uint8:
+        raise TypeError(f"expected an image of uint8, or of floats from 0 to 1, not {image.dtype}")
+    return TensorSource(pixels[:3].expand(3, -1, -1))
