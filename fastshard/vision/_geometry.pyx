@@ -41,6 +41,11 @@ cdef class Geometry:
     def shape(self):
         return 3, self.rows.after.size, self.columns.after.size
 
+    @property
+    def resized_box(self):
+        """Top, left, height and width of what is resized, if nothing flips it first."""
+        return self.rows.before.origin, self.columns.before.origin, self.rows.before.size, self.columns.before.size
+
     def undo_draws(self):
         if self.draws is not None:
             self.draws.undo()
@@ -211,8 +216,9 @@ def lay_out(tuple operations, Py_ssize_t height, Py_ssize_t width):
 
 cdef bint apply_all(Geometry geometry, tuple operations, Py_ssize_t height, Py_ssize_t width) except -1:
     cdef Operation operation
-    geometry.rows = Axis(before=whole(height), resized=height, after=whole(height))
-    geometry.columns = Axis(before=whole(width), resized=width, after=whole(width))
+    geometry.rows.after, geometry.columns.after = whole(height), whole(width)
+    resize(&geometry.rows, height)
+    resize(&geometry.columns, width)
     for operation in operations:
         if not operation.apply(&geometry.rows, &geometry.columns, geometry.draws):
             return False

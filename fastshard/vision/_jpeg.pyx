@@ -20,6 +20,8 @@ cdef enum:
     LEAST_SPAN = 16
     # A progressive file that leaves these first coefficients unfinished is smoothed, differently by each version.
     SMOOTHED_COEFFICIENTS = 10
+    # libjpeg stores past the caches when a row is aligned, and reading that back costs as much as the whole resize.
+    MISALIGNING_PIXELS = 1
 
 
 cdef void escape(libjpeg.jpeg_common_struct* decoder) noexcept nogil:
@@ -71,7 +73,7 @@ cdef class JpegSource(Source):
         cdef bint intact
         with nogil:
             intact = self.seek(top, &start, &span)
-        self.margin, self.span = left - start, span
+        self.margin, self.span = MISALIGNING_PIXELS + left - start, MISALIGNING_PIXELS + span
         return intact
 
     cdef bint seek(self, Py_ssize_t top, libjpeg.JDIMENSION* start, libjpeg.JDIMENSION* span) noexcept nogil:
@@ -99,7 +101,7 @@ cdef class JpegSource(Source):
             return False
         while done < count:
             # libjpeg delivers a group of rows at a time, which is two for the usual chroma subsampling.
-            pair[0] = <unsigned char*>rows + done * row_bytes
+            pair[0] = <unsigned char*>rows + done * row_bytes + 4 * MISALIGNING_PIXELS
             pair[1] = pair[0] + row_bytes
             delivered = libjpeg.jpeg_read_scanlines(&self.decoder, pair, min(count - done, 2))
             if delivered == 0:
