@@ -1,0 +1,126 @@
+"""A replacement for torch's `DataLoader`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.data
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+from fastshard.loader import mapstyle
+from fastshard.loader.iterator import LoaderIterator
+from fastshard.loader.stats import Progress, Stats, unpack_keys
+from fastshard.loader.work import Kind, Work
+from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.pool.collate import default_collate, faster
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """`torch.utils.data.DataLoader` on fastshard's worker pool, with three more arguments.
+
+    `fuse=False` runs image transforms as written. `shuffle_buffer=N` mixes the samples of all workers of an iterable
+    dataset through a reservoir of N. `device` delivers batches there.
+
+    >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
+    [[0, 1], [2, 3], [4]]
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        fuse: bool = True,
+        shuffle_buffer: int = 0,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if shuffle_buffer < 0:
+            raise ValueError(f"shuffle_buffer must not be negative, but is {shuffle_buffer}")
+        if shuffle_buffer and not isinstance(dataset, IterableDataset):
+            raise ValueError("shuffle_buffer is for iterable datasets; shuffle a map-style one with shuffle=True")
+        if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} needs a GPU, and torch finds none")
+        self.fuse = fuse
+        self.shuffle_buffer = shuffle_buffer
+        self.device = device
+        self._progress = Progress()
+
+    @property
+    def stats(self) -> Stats:
+        """Counts and timings of the latest epoch."""
+        return self._progress.stats
+
+    @property
+    def last_keys(self) -> list[Any]:
+        """The keys, or a map-style dataset's indices, of the samples in the batch just delivered."""
+        return unpack_keys(self._progress.keys)
+
+    def explain(self) -> None:
+        """Prints how an epoch will run: the order, what is fused, and how to fuse what is not."""
+        work = self._work()
+        where = f"{self.num_workers} workers: {work.kind.value}" if self.num_workers else "no workers"
+        lines: list[str] = []
+        if work.kind is Kind.SAMPLED:
+            stacks = work.batching and faster(work.collate_fn) is default_collate
+            lines += mapstyle.describe(work.dataset, stacks, self.fuse)
+        elif iterates_as_built(work.dataset):
+            lines += work.program().describe(self.fuse)
+        if self.shuffle_buffer:
+            lines.append(f"all workers' samples are mixed in a reservoir of {self.shuffle_buffer} before collation")
+        if not self.fuse:
+            lines.append("nothing is fused, because fuse=False")
+        print("\n  ".join([f"{type(self.dataset).__name__}, {where}", *lines]))
+
+    def _work(self) -> Work:
+        kind = Kind.WHOLE if isinstance(self.dataset, IterableDataset) else Kind.SAMPLED
+        if iterates_as_built(self.dataset) and self.dataset.program().plannable:  # type: ignore[attr-defined]
+            kind = Kind.PLANNED
+        return Work(
+            kind, self.dataset, self._auto_collation, self.batch_size, self.collate_fn, self.drop_last, self.fuse
+        )
+
+    def _get_iterator(self) -> LoaderIterator:
+        return LoaderIterator(self)
+
+    def __iter__(self) -> LoaderIterator:
+        if isinstance(self._iterator, LoaderIterator) and not self._iterator.reusable:
+            self._iterator = None  # its persistent workers have died, so start new ones
+        return super().__iter__()  # type: ignore[return-value]

@@ -1,0 +1,29 @@
+"""What a loader and its workers say to each other. A command is `(Begin or None, task)`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+# What `next` hands to the iterator: an item, its samples' keys and their number.
+Delivery = tuple[Any, Any, int]
+
+
+class Begin(NamedTuple):
+    """Rides on a worker's first command of an epoch."""
+
+    seed: int
+    shared_seed: int | None
+
+
+class Finish(NamedTuple):
+    """The plan is used up. A worker hands back its partial batch, unless it is given the others' to close with."""
+
+    leftovers: list[bytes] | None
+
+
+class State(enum.IntEnum):
+    WORKING = 0
+    STARVED = 1  # it needs another chunk
+    ENDED = 2  # this worker has nothing more in this epoch
+    STOPPED = 3  # a handler or an error has ended the epoch for all

@@ -1,0 +1,50 @@
+"""The global generators of torch, numpy and `random`."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.worker import _generate_state
+
+
+def seed_worker(base_seed: int, worker: int) -> None:
+    """Seeds as torch seeds its workers."""
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    np.random.seed(_generate_state(base_seed, worker))
+
+
+def reseed(seed: int) -> None:
+    # torch.manual_seed also visits every accelerator, and costs over ten times as much.
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+
+
+def _capture() -> tuple[Any, ...]:
+    return torch.default_generator.get_state(), random.getstate(), np.random.get_state(legacy=False)
+
+
+def _restore(states: tuple[Any, ...]) -> None:
+    torch.default_generator.set_state(states[0])
+    random.setstate(states[1])
+    np.random.set_state(states[2])
+
+
+class OwnGenerators:
+    """Inside `with`, the global generators are the pipeline's, so that loading leaves the trainer's draws alone."""
+
+    def __init__(self) -> None:
+        self._inside: tuple[Any, ...] | None = None
+
+    def __enter__(self) -> None:
+        self._outside = _capture()
+        if self._inside is not None:
+            _restore(self._inside)
+
+    def __exit__(self, *exception: object) -> None:
+        self._inside = _capture()
+        _restore(self._outside)

@@ -1,0 +1,169 @@
+"""A worker's side of an epoch."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data import IterDataPipe
+from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data.graph_settings import apply_random_seed
+
+from fastshard.loader.protocol import Begin, Finish, State
+from fastshard.loader.seeding import reseed, seed_worker
+from fastshard.loader.work import Kind, Work
+from fastshard.order._shuffle import mix_seed
+from fastshard.pipeline.batching import Keyed
+from fastshard.pipeline.source import Chunk
+from fastshard.pipeline.trace import Trace, active_trace, count_samples
+from fastshard.pool.failure import Failure
+from fastshard.pool.pickling import ResultPickler
+from fastshard.pool.worker import Link
+
+
+class _NewEpoch(BaseException):
+    """Unwinds an epoch that the parent has left, through any stages of the user's."""
+
+
+class _Session:
+    """One epoch's exchange with the parent."""
+
+    def __init__(self, link: Link, trace: Trace) -> None:
+        self.link, self.trace = link, trace
+        self._labels: list[tuple[Any, int]] = []
+
+    def add(self, item: Any) -> None:
+        key = self.trace.key
+        self.link.packer.add(item)
+        self._labels.append((pickle.dumps(key, 5) if type(key) is list else [key], count_samples(key)))
+
+    def answer(self, state: int, extra: Failure | bytes | None = None, backlog: int = 0) -> Any:
+        """Sends the items added so far, and returns the next task."""
+        self.link.reply((int(state), self._labels, self.trace.take_counts(), backlog, extra))
+        self._labels = []
+        begin, task = self.link.receive()
+        if begin is not None:
+            raise _NewEpoch(begin, task)
+        return task
+
+    def end(self, state: State, extra: Failure | bytes | None = None) -> NoReturn:
+        while True:
+            self.answer(state, extra)
+            extra = None
+
+
+@dataclass
+class Job:
+    work: Work
+    workers: int
+    base_seed: int
+    shared_seed: int | None
+    init_fn: Callable[[int], None] | None
+
+    def __call__(self, link: Link) -> None:
+        seed_worker(self.base_seed, link.worker)
+        self._seed_datapipe(self.shared_seed)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=link.worker, num_workers=self.workers, seed=self.base_seed + link.worker, dataset=self.work.dataset
+        )
+        if self.init_fn is not None:
+            self.init_fn(link.worker)
+        serve = {Kind.SAMPLED: self._serve_sampled, Kind.PLANNED: self._serve_planned, Kind.WHOLE: self._serve_whole}
+        begin, task = link.receive()
+        while True:
+            active_trace.set(trace := Trace(self.work.fuse))
+            link.current_sample = lambda: trace.key
+            try:
+                serve[self.work.kind](_Session(link, trace), begin, task)
+            except _NewEpoch as restart:
+                begin, task = restart.args
+            self._seed_datapipe(begin.shared_seed)
+
+    def _seed_datapipe(self, seed: int | None) -> None:
+        if seed is not None and isinstance(self.work.dataset, IterDataPipe):
+            apply_random_seed(self.work.dataset, torch.Generator().manual_seed(seed))
+
+    def _serve_sampled(self, session: _Session, begin: Begin, index: Any) -> NoReturn:
+        fetch, link = self.work.map_fetcher(session.trace).fetch, session.link
+        while True:
+            failure = None
+            try:
+                link.packer.add(fetch(index))
+            except Exception as error:
+                failure = link.failure(error)
+            index = session.answer(State.WORKING, failure)
+
+    def _serve_whole(self, session: _Session, begin: Begin, task: None) -> NoReturn:
+        fetch = self.work.whole_fetcher(session.trace)
+        while True:
+            failure = None
+            try:
+                session.add(fetch())
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = session.link.failure(error)
+            session.answer(State.WORKING, failure)
+        session.end(State.ENDED)
+
+    def _serve_planned(self, session: _Session, begin: Begin, task: Any) -> NoReturn:
+        program = self.work.program()
+        feed = _Feed(session, begin.seed if program.runs_user_code else None, task)
+        convert, quota = self.work.converter(), program.chunking()[1]
+        try:
+            for item in program.run_chunks(feed.chunks(), begin.seed, feed.settle):
+                session.add(convert(item))
+                del item
+                # After a handler's stop the rest goes in one reply, ahead of other workers' later chunks.
+                if len(session.link.packer) >= quota and not session.trace.stopped:
+                    feed.answer(State.WORKING)
+        except Exception as error:
+            outcome: tuple[State, Any] = State.STOPPED, session.link.failure(error)
+        else:
+            outcome = State.STOPPED if session.trace.stopped else State.ENDED, feed.handed_over
+        session.end(*outcome)
+
+
+class _Feed:
+    """The chunks dealt to this worker."""
+
+    def __init__(self, session: _Session, seed: int | None, first_task: Any) -> None:
+        self.handed_over: bytes | None = None
+        self._session, self._seed = session, seed
+        self._backlog: deque[tuple[int, Chunk]] = deque([first_task])
+        self._finish: Finish | None = None
+
+    def answer(self, state: State) -> None:
+        task = self._session.answer(state, backlog=len(self._backlog))
+        if type(task) is Finish:
+            self._finish = task
+        elif task is not None:
+            self._backlog.append(task)
+
+    def chunks(self) -> Iterator[Chunk]:
+        while self._backlog or self._finish is None:
+            if not self._backlog:
+                self.answer(State.STARVED)
+                continue
+            number, chunk = self._backlog.popleft()
+            if self._seed is not None:
+                reseed(mix_seed(self._seed, number))
+            yield Chunk(*chunk)
+
+    def settle(self, own: Keyed) -> Keyed:
+        """Gathers all workers' partial batches in one worker, so that only the epoch's last batch is short."""
+        if self._finish is None:
+            return own
+        if self._finish.leftovers is not None:
+            return [entry for pickled in self._finish.leftovers for entry in pickle.loads(pickled)] + own
+        try:
+            ResultPickler(file := io.BytesIO(), 5).dump(own)
+        except Exception:
+            return own  # only the user's collation makes these samples picklable
+        self.handed_over = file.getvalue() if own else None
+        return []

@@ -1,0 +1,75 @@
+"""What a loader's arguments ask to be done with its dataset, wherever that runs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher
+
+from fastshard.loader.mapstyle import MapFetcher
+from fastshard.pipeline.batching import Batched
+from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.pipeline.program import Program
+from fastshard.pipeline.trace import Trace, own_key
+from fastshard.pool.collate import faster
+
+
+class Kind(enum.Enum):
+    SAMPLED = "the sampler's indices go to the workers in turn"
+    PLANNED = "one plan in this process deals chunks of samples to the workers"
+    WHOLE = "each worker iterates over its own copy of the dataset"
+
+
+def unchanged(item: Any) -> Any:
+    return item
+
+
+@dataclass
+class Work:
+    kind: Kind
+    dataset: Any
+    batching: bool
+    batch_size: int | None
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+    fuse: bool
+
+    def batcher(self) -> Batched | None:
+        return (
+            None if self.batch_size is None else Batched(self.batch_size, faster(self.collate_fn), not self.drop_last)
+        )
+
+    def converter(self) -> Callable[[Any], Any]:
+        """What is left to do to an item that has been through `batcher`."""
+        return unchanged if self.batching else faster(self.collate_fn)
+
+    def program(self) -> Program:
+        return self.dataset.program(self.batcher())
+
+    def map_fetcher(self, trace: Trace) -> MapFetcher:
+        return MapFetcher(self.dataset, self.batching, faster(self.collate_fn), trace)
+
+    def whole_fetcher(self, trace: Trace) -> Callable[[], Any]:
+        """Starts iterating. Each call gives an item and leaves its keys in `trace`, or raises StopIteration."""
+        if iterates_as_built(self.dataset):
+            return map(self.converter(), self.dataset.iterate(self.batcher())).__next__
+        collate_fn, batching = faster(self.collate_fn), self.batching
+
+        def collate(samples: Any) -> Any:
+            if not batching:
+                trace.key = own_key(samples)
+            else:
+                trace.key = list(map(own_key, samples)) if type(samples[0]) is dict else [None] * len(samples)
+            return collate_fn(samples)
+
+        fetcher = _IterableDatasetFetcher(self.dataset, batching, collate, self.drop_last)
+        slots = range(self.batch_size or 0)
+
+        def fetch() -> Any:
+            trace.key = None
+            return fetcher.fetch(slots)
+
+        return fetch

@@ -1,0 +1,79 @@
+"""The chainable form of each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastshard.pipeline import batching, fields, flow
+from fastshard.pipeline.handlers import Handler, reraise_exception
+
+Self = TypeVar("Self", bound="FluidInterface")
+
+
+class FluidInterface:
+    """Each method returns a copy of the pipeline with one more stage."""
+
+    def compose(self: Self, *args: Any) -> Self:
+        raise NotImplementedError
+
+    def shuffle(self: Self, size: int, **kw: Any) -> Self:
+        """Shuffles through a reservoir of `size` samples; 0 does nothing."""
+        return self.compose(flow.Shuffle(size, **kw)) if size >= 1 else self
+
+    def decode(self: Self, *args: Any, handler: Handler = reraise_exception, **kw: Any) -> Self:
+        """Decodes fields by extension: `decode("pil")`. Keywords are those of `Decoder`."""
+        return self.compose(fields.Decode(*args, handler=handler, **kw))
+
+    def map(self: Self, f: fields.Function, handler: Handler = reraise_exception) -> Self:
+        """Applies `f` to each sample; None drops it."""
+        return self.compose(fields.Map(f, handler))
+
+    def map_dict(self: Self, handler: Handler = reraise_exception, **kw: fields.Function) -> Self:
+        """Applies a function to each named field: `map_dict(jpg=augment)`."""
+        return self.compose(fields.MapDict(handler, **kw))
+
+    def map_tuple(self: Self, *args: fields.Function | None, handler: Handler = reraise_exception) -> Self:
+        """Applies one function to each position: `map_tuple(augment, None)`."""
+        return self.compose(fields.MapTuple(*args, handler=handler))
+
+    def to_tuple(self: Self, *args: fields.FieldSpec, **kw: Any) -> Self:
+        """Picks fields into a tuple: `to_tuple("jpg;png", "cls")`."""
+        return self.compose(fields.ToTuple(*args, **kw))
+
+    def rename(self: Self, **kw: Any) -> Self:
+        """Renames fields: `rename(image="jpg;png")`."""
+        return self.compose(fields.Rename(**kw))
+
+    def associate(self: Self, associator: Any) -> Self:
+        """Adds the fields that a mapping or a function gives for each key."""
+        return self.compose(fields.Associate(associator))
+
+    def select(self: Self, predicate: Callable[[Any], Any]) -> Self:
+        """Keeps the samples for which `predicate` is true."""
+        return self.compose(flow.Select(predicate))
+
+    def slice(self: Self, *args: int | None) -> Self:
+        """Applies `itertools.islice` in each worker."""
+        return self.compose(flow.Slice(*args))
+
+    def batched(
+        self: Self,
+        batchsize: int,
+        collation_fn: Callable[[list[Any]], Any] | None = batching.default_collation_fn,
+        partial: bool = True,
+    ) -> Self:
+        """Collates `batchsize` samples at a time. With `partial=False` a short last batch is dropped."""
+        return self.compose(batching.Batched(batchsize, collation_fn, partial))
+
+    def unbatched(self: Self) -> Self:
+        """Undoes batching."""
+        return self.compose(batching.Unbatched())
+
+    def listed(self: Self, batchsize: int, partial: bool = True) -> Self:
+        """Groups samples into lists."""
+        return self.batched(batchsize, None, partial)
+
+    def unlisted(self: Self) -> Self:
+        """Undoes `listed`."""
+        return self.compose(batching.Unlisted())

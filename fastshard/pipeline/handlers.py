@@ -1,0 +1,89 @@
+"""What to do about a bad sample or shard. A handler raises, returns True to go on, or returns False to stop."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from fastshard.pipeline.trace import current_trace
+
+Handler = Callable[[Exception], bool]
+
+# An endless source has nothing to give once this many passes and losses have gone by without a good sample.
+HOPELESS_PASSES = 3
+HOPELESS_LOSSES = 100
+
+
+def reraise_exception(exn: Exception) -> NoReturn:
+    """Raises the error. This is the default."""
+    raise exn
+
+
+def ignore_and_continue(exn: Exception) -> bool:
+    """Skips the sample, or the rest of a damaged shard."""
+    return True
+
+
+def warn_and_continue(exn: Exception) -> bool:
+    """Warns, and skips the sample or the rest of a damaged shard."""
+    warnings.warn(f"{type(exn).__name__}: {exn}", stacklevel=2)
+    return True
+
+
+def ignore_and_stop(exn: Exception) -> bool:
+    """Ends the epoch."""
+    return False
+
+
+def warn_and_stop(exn: Exception) -> bool:
+    """Warns, and ends the epoch."""
+    return not warn_and_continue(exn)
+
+
+class Deferred(Exception):
+    """An error that belongs to an earlier stage, whose work was put off, and so to that stage's handler."""
+
+    def __init__(self, error: Exception, handler: Handler) -> None:
+        self.error = error
+        self.handler = handler
+
+
+class Losses:
+    """Applies one stage's handler and counts what it skips. The stage sets `passed` once a sample gets through."""
+
+    __slots__ = ("_count", "_first_pass", "_handler", "passed", "trace")
+
+    def __init__(self, handler: Handler = reraise_exception) -> None:
+        self.passed = False
+        self.trace = current_trace()
+        self._handler = handler
+        self._count = 0
+        self._first_pass = 0
+
+    def survive(self, error: Exception) -> bool:
+        """Whether the stage goes on after `error`."""
+        handler = self._handler
+        if isinstance(error, Deferred):
+            handler, error = error.handler, error.error
+        go_on = handler(error)
+        self.trace.skipped += 1
+        if go_on:
+            self.drop(error)
+        else:
+            self.trace.stopped = True
+        return bool(go_on)
+
+    def drop(self, cause: Exception | None = None) -> None:
+        if self.passed:
+            return
+        if self._count == 0:
+            self._first_pass = self.trace.passes
+        self._count += 1
+        if self._count >= HOPELESS_LOSSES and self.trace.passes >= self._first_pass + HOPELESS_PASSES:
+            raise nothing_gets_through(cause) from cause
+
+
+def nothing_gets_through(cause: Exception | None = None) -> RuntimeError:
+    reason = "" if cause is None else f" The last error was {type(cause).__name__}: {cause}"
+    return RuntimeError(f"every sample was skipped or filtered out, so this endless dataset yields nothing.{reason}")

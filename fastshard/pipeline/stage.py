@@ -1,0 +1,117 @@
+"""The kinds of pipeline stage."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fastshard.pipeline.handlers import Handler, Losses, reraise_exception
+
+
+class PipelineStage:
+    """Base class for a stage with state: `run` takes the iterator before it and returns the next."""
+
+    def run(self, source: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define run(self, source)")
+
+
+def name_of(value: Any) -> str:
+    """A one-line name for a stage's argument."""
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(name_of, value))}]"
+    text = getattr(value, "__name__", None) or repr(value)
+    return text if "\n" not in text and len(text) < 80 else f"{type(value).__name__}(...)"
+
+
+class Stage(PipelineStage):
+    """One of our own stages, which keep the trace's key in step with what they yield."""
+
+    shown: tuple[Any, ...] = ()
+
+    def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
+        return self.run(source)
+
+    def __repr__(self) -> str:
+        name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)
+        parts = []
+        for value in self.shown:
+            if isinstance(value, dict):
+                parts += [f"{keyword}={name_of(argument)}" for keyword, argument in value.items()]
+            else:
+                parts.append(name_of(value))
+        return f"{name.lstrip('_')}({', '.join(parts)})"
+
+
+def is_ours(stage: Any) -> bool:
+    """Exact types only, since a subclass may do anything."""
+    return isinstance(stage, Stage) and type(stage).__module__.startswith("fastshard.")
+
+
+class SampleStage(Stage):
+    """Changes each sample on its own; a result of None drops it."""
+
+    handler: Handler = staticmethod(reraise_exception)
+    runs_user_code = False
+
+    def function(self) -> Callable[[Any], Any]:
+        raise NotImplementedError
+
+    def run(self, source: Iterable[Any]) -> Iterator[Any]:
+        apply, losses = self.function(), Losses(self.handler)
+        for sample in source:
+            try:
+                sample = apply(sample)
+            except Exception as error:
+                failure = error
+            else:
+                if sample is None:
+                    losses.drop()
+                else:
+                    losses.passed = True
+                    yield sample
+                continue
+            # Outside the except block, so that a deferred error does not show its wrapper as context.
+            try:
+                if not losses.survive(failure):
+                    return
+            finally:
+                del failure
+
+
+class FilterFunction:
+    """A generator function with all its arguments but the first."""
+
+    def __init__(self, factory: _Curried, args: tuple[Any, ...], kw: dict[str, Any]) -> None:
+        self.factory, self.args, self.kw = factory, args, kw
+
+    def __call__(self, data: Iterable[Any]) -> Any:
+        return self.factory.f(data, *self.args, **self.kw)
+
+    def __repr__(self) -> str:
+        return f"<{name_of(self.factory.f)} {self.args} {self.kw}>"
+
+
+class _Curried:
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f)
+        self.f = f
+
+    def __call__(self, *args: Any, **kw: Any) -> FilterFunction:
+        return FilterFunction(self, args, kw)
+
+    def __reduce__(self) -> Any:
+        # Used as a decorator, it has taken the function's name, and the function can be found only through it.
+        name = getattr(self.f, "__qualname__", "")
+        return name if getattr(sys.modules.get(self.f.__module__), name, None) is self else (_Curried, (self.f,))
+
+
+def pipelinefilter(f: Callable[..., Any]) -> Callable[..., FilterFunction]:
+    """Turns `f(source, *args)` into a stage factory: `pipelinefilter(f)(*args)` is a stage.
+
+    >>> take = pipelinefilter(lambda source, n: (x for _, x in zip(range(n), source)))
+    >>> list(take(2)("abc"))
+    ['a', 'b']
+    """
+    return _Curried(f)

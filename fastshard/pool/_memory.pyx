@@ -1,0 +1,173 @@
+"""Mapped memory that knows when its last view dies, and the watch on a worker's parent.
+
+A slot's first word is shared with the other process: the worker sets it to LENT when it sends the slot, and the
+parent sets it back when its last view dies. No message is needed to return a slot.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.signal cimport SIGKILL
+from libc.string cimport memcpy
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.signal cimport kill
+from posix.unistd cimport getpid
+
+import os
+
+cdef extern from "<poll.h>" nogil:
+    struct pollfd:
+        int fd
+        short events
+    int poll(pollfd* fds, unsigned long count, int timeout)
+
+cdef extern from * nogil:
+    """
+    #include <sys/mman.h>
+    #define load_state(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+    #define store_state(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
+    #ifdef __linux__
+    #define prefer_huge_pages(address, size) madvise(address, size, MADV_HUGEPAGE)
+    #define populate(address, size) madvise(address, size, 23 /* MADV_POPULATE_WRITE, Linux 5.14 */)
+    #else
+    #define prefer_huge_pages(address, size) 0
+    #define populate(address, size) 0
+    #endif
+    #ifdef __GLIBC__
+    #include <malloc.h>
+    #define keep_heap() (mallopt(M_MMAP_THRESHOLD, 32 << 20), mallopt(M_TRIM_THRESHOLD, 512 << 20))
+    #else
+    #define keep_heap() 0
+    #endif
+    """
+    int keep_heap()
+    int load_state(int* word)
+    void store_state(int* word, int value)
+    int prefer_huge_pages(void* address, size_t size)
+    int populate(void* address, size_t size)
+
+cdef enum:
+    HEADER = 64  # keeps the data aligned to a cache line
+    FREE = 0
+    LENT = 1
+    RETIRED = 2
+
+cdef long forks = 0
+
+
+def _count_fork():
+    global forks
+    forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+@cython.final
+cdef class Slot:
+    """`capacity` bytes: shared through `fd`, which the caller may then close, or private if `fd` is -1."""
+
+    cdef char* base
+    cdef readonly Py_ssize_t capacity
+    cdef Py_ssize_t views
+    cdef int owner
+
+    def __cinit__(self, Py_ssize_t capacity, int fd=-1):
+        cdef int flags = MAP_SHARED if fd >= 0 else MAP_PRIVATE | MAP_ANONYMOUS
+        cdef void* base = mmap(NULL, capacity + HEADER, PROT_READ | PROT_WRITE, flags, fd, 0)
+        if base == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.base, self.capacity, self.owner = <char*> base, capacity, getpid()
+        prefer_huge_pages(base, capacity + HEADER)
+
+    def __dealloc__(self):
+        if self.base != NULL:
+            with nogil:
+                munmap(self.base, self.capacity + HEADER)
+
+    @staticmethod
+    def file_size(Py_ssize_t capacity):
+        return capacity + HEADER
+
+    @property
+    def address(self):
+        return <size_t> self.base + HEADER
+
+    @property
+    def free(self):
+        """Whether no process has a view of the slot."""
+        return self.views == 0 and load_state(<int*> self.base) == FREE
+
+    @property
+    def retired(self):
+        """Whether the slot must never be written again, because a forked process may still see it."""
+        return load_state(<int*> self.base) == RETIRED
+
+    def populate(self, Py_ssize_t size):
+        """Faults in the first `size` bytes with one call, instead of page by page."""
+        with nogil:
+            populate(self.base, size + HEADER)
+
+    def lend(self):
+        store_state(<int*> self.base, LENT)
+
+    def view(self, Py_ssize_t size, bint borrowed=False):
+        """A buffer over the first `size` bytes. A borrowed one returns the slot to its lender when it dies."""
+        if not 0 <= size <= self.capacity:
+            raise ValueError(f"{size} bytes do not fit a slot of {self.capacity}")
+        cdef View view = View.__new__(View)
+        view.slot, view.size, view.borrowed, view.forks = self, size, borrowed, forks
+        self.views += 1
+        return view
+
+
+@cython.final
+@cython.no_gc
+cdef class View:
+    cdef Slot slot
+    cdef Py_ssize_t size
+    cdef bint borrowed
+    cdef long forks
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, self.slot.base + HEADER, self.size, False, flags)
+
+    def __dealloc__(self):
+        if self.slot is None:
+            return
+        self.slot.views -= 1
+        if self.borrowed and self.forks == forks:
+            store_state(<int*> self.slot.base, FREE)
+        elif self.borrowed and self.slot.owner == getpid():
+            store_state(<int*> self.slot.base, RETIRED)
+
+    def write(self, source):
+        """Copies a contiguous buffer of the view's size into it."""
+        cdef Py_buffer buffer
+        PyObject_GetBuffer(source, &buffer, PyBUF_ANY_CONTIGUOUS)
+        with nogil:
+            memcpy(self.slot.base + HEADER, buffer.buf, min(buffer.len, self.size))
+        PyBuffer_Release(&buffer)
+
+
+def address_of(source):
+    cdef Py_buffer buffer
+    PyObject_GetBuffer(source, &buffer, PyBUF_ANY_CONTIGUOUS)
+    address = <size_t> buffer.buf
+    PyBuffer_Release(&buffer)
+    return address
+
+
+def keep_freed_memory():
+    """Stops malloc from handing each batch's samples back to the kernel, only to fault them in again."""
+    keep_heap()
+
+
+def die_on_hangup(int fd):
+    """Blocks until the other end of `fd` is closed, then kills this process. It never needs the GIL again."""
+    cdef pollfd watched
+    watched.fd, watched.events = fd, 0
+    with nogil:
+        while poll(&watched, 1, -1) <= 0:
+            pass
+        kill(getpid(), SIGKILL)

@@ -1,0 +1,164 @@
+"""torch's default collation and conversion, with the same results, written straight into slots."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as stock
+
+from fastshard.pool import arena
+
+_STOCK_FUNCTIONS = {
+    torch.Tensor: stock.collate_tensor_fn,
+    np.ndarray: stock.collate_numpy_array_fn,
+    float: stock.collate_float_fn,
+    int: stock.collate_int_fn,
+    str: stock.collate_str_fn,
+    bytes: stock.collate_str_fn,
+}
+_UNCONVERTED = frozenset({torch.Tensor, str, bytes, int, float, bool, type(None)})
+_open_blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
+
+
+class _Block:
+    """A batch tensor whose rows are handed out one by one."""
+
+    def __init__(self, count: int, shape: tuple[int, int, int], dtype: torch.dtype, channels_last: bool) -> None:
+        self.layout = (shape, dtype, channels_last)
+        if channels_last:
+            self.tensor = arena.empty_tensor((count, *shape[1:], shape[0]), dtype).permute(0, 3, 1, 2)
+        else:
+            self.tensor = arena.empty_tensor((count, *shape), dtype)
+        self.rows = iter(self.tensor.unbind())
+        _open_blocks[self.tensor.data_ptr()] = self
+
+    def holding(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """The batch, if `tensors` are its first rows, in order."""
+        start, step = self.tensor.data_ptr(), self.tensor.nbytes // len(self.tensor)
+        shape, dtype, _ = self.layout
+        strides = self.tensor.stride()[1:]
+        for index, row in enumerate(tensors):
+            if row.data_ptr() != start + index * step or (row.shape, row.dtype, row.stride()) != (
+                shape,
+                dtype,
+                strides,
+            ):
+                return None
+        return self.tensor if len(tensors) == len(self.tensor) else self.tensor[: len(tensors)]
+
+
+class Rows:
+    """Lets the image kernel write each sample where the batch will need it, so that stacking copies nothing.
+
+    A row is handed out once. When a sample is dropped the rows no longer line up, and that batch is copied.
+    """
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._blocks: dict[object, _Block] = {}
+
+    def allocate(
+        self, column: object, shape: tuple[int, int, int], dtype: torch.dtype, channels_last: bool
+    ) -> torch.Tensor | None:
+        block = self._blocks.get(column)
+        if block is None:
+            block = self._blocks[column] = _Block(self._batch_size, shape, dtype, channels_last)
+        return next(block.rows, None) if block.layout == (shape, dtype, channels_last) else None
+
+    def next_batch(self, batch_size: int | None = None) -> None:
+        self._batch_size = batch_size or self._batch_size
+        self._blocks.clear()
+
+
+def stack_tensors(
+    tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None, promote: bool = False
+) -> torch.Tensor:
+    """Stacks as torch's `collate_tensor_fn` does, or with `promote` as `torch.stack` does."""
+    first = tensors[0]
+    if first.layout is not torch.strided or first.is_nested:
+        return stock.collate_tensor_fn(tensors)
+    if not first.is_cpu or first.is_quantized or first.requires_grad:
+        return torch.stack(tuple(tensors))
+    if _open_blocks and (block := _open_blocks.get(first.data_ptr())) is not None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if (batch := block.holding(tensors)) is not None:
+                return batch
+    dtype = first.dtype
+    # torch's workers stack into the first dtype, contiguously; its main process promotes and keeps the layout.
+    if (promote or not arena.current.shared) and (
+        first.nbytes * len(tensors) < arena.MIN_SLOT
+        or not first.is_contiguous()
+        or any(tensor.dtype is not dtype or tensor.requires_grad for tensor in tensors)
+    ):
+        return torch.stack(tuple(tensors))
+    return torch.stack(tuple(tensors), out=arena.empty_tensor((len(tensors), *first.shape), dtype))
+
+
+def stack_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Stacks plain arrays of one shape and dtype; None for any others."""
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    for array in arrays:
+        if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+            return None
+    batch = arena.empty_array((len(arrays), *shape), dtype)
+    if shape:
+        np.concatenate(arrays, out=batch.reshape(len(arrays) * shape[0], *shape[1:]))
+    else:
+        batch[:] = arrays
+    return batch
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Takes the common types by a short path, and leaves the rest to torch."""
+    first = batch[0]
+    kind = type(first)
+    if kind is torch.Tensor:
+        return stack_tensors(batch)
+    if kind is tuple or kind is list:
+        if len(set(map(len, batch))) == 1:
+            return [default_collate(column) for column in zip(*batch)]
+    elif kind is dict:
+        return {key: default_collate([sample[key] for sample in batch]) for key in first}
+    elif kind is int or kind is float:
+        if len(set(map(type, batch))) == 1 and (numbers := np.array(batch)).dtype == kind:
+            return torch.from_numpy(numbers)
+    elif kind is str or kind is bytes:
+        return batch
+    elif kind is np.ndarray and first.dtype.kind in "biufc" and (array := stack_arrays(batch)) is not None:
+        return torch.from_numpy(array)
+    return stock.collate(batch, collate_fn_map={**stock.default_collate_fn_map, torch.Tensor: stack_tensors})
+
+
+def default_convert(item: Any) -> Any:
+    kind = type(item)
+    if kind in _UNCONVERTED:
+        return item
+    if kind is tuple or kind is list:
+        return list(item) if _UNCONVERTED.issuperset(map(type, item)) else [default_convert(part) for part in item]
+    if kind is dict:
+        return {key: default_convert(value) for key, value in item.items()}
+    return stock.default_convert(item)
+
+
+def faster(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Our equivalent of one of torch's default functions, unless the program has changed how torch collates."""
+    if collate_fn is stock.default_convert:
+        return default_convert
+    registered = stock.default_collate_fn_map
+    if (
+        collate_fn is stock.default_collate
+        and all(registered.get(kind) in (function, stack_tensors) for kind, function in _STOCK_FUNCTIONS.items())
+        and not any(issubclass(container, kind) for container in (tuple, list, dict) for kind in registered)
+    ):
+        return default_collate
+    return collate_fn
+
+
+def redirect_stock_collation() -> None:
+    """In a worker, makes torch's `default_collate` stack into slots instead of into /dev/shm."""
+    if stock.default_collate_fn_map.get(torch.Tensor) is stock.collate_tensor_fn:
+        stock.default_collate_fn_map[torch.Tensor] = stack_tensors

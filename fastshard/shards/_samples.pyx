@@ -1,0 +1,251 @@
+"""Finds the samples of a regular shard, and reads them back by reference.
+
+In a regular shard each sample is one run of plain files. The rest is left to `grouping.py`.
+"""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memchr, memcmp
+
+from fastshard.tar._parser cimport (
+    GLOBAL_HEADER,
+    HEADER_READ,
+    LARGE_READ,
+    OTHER,
+    REGULAR,
+    SMALL_MEMBER,
+    Parser,
+    Text,
+    assign,
+    decode_name,
+    reserve,
+)
+
+import sys
+
+import numpy as np
+
+from fastshard.errors import ShardError
+
+cdef extern from *:
+    """
+    #include <fcntl.h>
+    #ifdef POSIX_FADV_WILLNEED
+    #define will_need(fd, offset, size) posix_fadvise(fd, offset, size, POSIX_FADV_WILLNEED)
+    #else
+    #define will_need(fd, offset, size) 0
+    #endif
+    """
+    int will_need(int fd, int64_t offset, int64_t size) nogil
+
+cdef enum:
+    MAX_FIELDS = 256
+    # Whoever reads across a multiple of this step asks the kernel for a later stretch, so disks stream.
+    STEP_BITS = 20
+    STEPS_AHEAD = 4
+
+cdef struct Reference:
+    int64_t shard
+    int64_t offset
+    int64_t length
+    int64_t stamp
+    int64_t repeated
+
+
+cdef Py_ssize_t key_size(const char* name, Py_ssize_t size) noexcept nogil:
+    """The length of the key, up to the first dot of the base name; 0 if the member is no part of a sample."""
+    cdef Py_ssize_t base = size, first
+    cdef const char* found
+    if size >= 4 and name[0] == c'_' and name[1] == c'_':
+        found = <const char*> memchr(name, c'/', size)
+        first = size if found == NULL else found - name
+        if first >= 4 and name[first - 1] == c'_' and name[first - 2] == c'_':
+            return 0
+    while base and name[base - 1] != c'/':
+        base -= 1
+    found = <const char*> memchr(name + base, c'.', size - base)
+    return 0 if found == NULL or found == name + base else found - name
+
+
+def split_name(str name):
+    """A member's (key, extension), or None for hidden files, metadata and names without an extension."""
+    cdef bytes raw = name.encode("utf-8", "surrogateescape")
+    cdef const char* data = raw
+    cdef Py_ssize_t size = key_size(data, len(raw))
+    if size == 0:
+        return None
+    return decode_name(data, size), decode_name(data + size + 1, len(raw) - size - 1)
+
+
+cdef inline uint64_t hashed(const char* data, Py_ssize_t size, unsigned char fold) noexcept nogil:
+    cdef uint64_t value = 0xcbf29ce484222325ULL
+    cdef Py_ssize_t i
+    for i in range(size):
+        value = (value ^ (<unsigned char> data[i] | fold)) * 0x100000001b3ULL
+    return value
+
+
+cdef bint has_repeats(const int64_t* rows, Py_ssize_t count) except -1 nogil:
+    """Whether two of the rows (offset, length, hash) share a hash."""
+    cdef uint64_t slots = 16, value, slot
+    cdef Py_ssize_t i
+    while slots < 2 * <uint64_t> count:
+        slots *= 2
+    cdef uint64_t* table = <uint64_t*> calloc(slots, sizeof(uint64_t))
+    if table == NULL:
+        raise MemoryError()
+    for i in range(count):
+        value = <uint64_t> rows[3 * i + 2] | 1ULL << 63
+        slot = (value * 0x9e3779b97f4a7c15ULL >> 24) & (slots - 1)
+        while table[slot] and table[slot] != value:
+            slot = (slot + 1) & (slots - 1)
+        if table[slot]:
+            free(table)
+            return True
+        table[slot] = value
+    free(table)
+    return False
+
+
+cdef bint find_runs(Parser parser, Text* rows, Text* key) except -1 nogil:
+    """Appends (offset, length, hash of the key) for each sample. Returns False at the first irregularity."""
+    cdef uint64_t fields[MAX_FIELDS]
+    cdef int64_t* row = NULL
+    cdef Py_ssize_t size, count = 0, i
+    cdef const char* name
+    while parser.advance():
+        name = parser.name.data
+        if parser.kind == GLOBAL_HEADER and parser.name.size:
+            return False
+        if parser.kind == GLOBAL_HEADER or parser.kind == OTHER:
+            continue
+        size = key_size(name, parser.name.size)
+        if size == 0:
+            continue
+        if parser.kind != REGULAR or (parser.name.size > size + 2 and memcmp(name + size, b".__", 3) == 0):
+            return False
+        if size != key.size or memcmp(name, key.data, size):
+            assign(key, name, size)
+            reserve(rows, rows.size + 24)
+            row = <int64_t*> (rows.data + rows.size)
+            rows.size += 24
+            row[0], row[2], count = parser.offset, hashed(name, size, 0), 0
+        row[1] = parser.data_offset + parser.size - row[0]
+        if count == MAX_FIELDS:
+            return False
+        for i in range(size, parser.name.size):
+            if <unsigned char> name[i] >= 128:
+                return False
+        fields[count] = hashed(name + size, parser.name.size - size, 0x20)
+        for i in range(count):
+            if fields[i] == fields[count]:
+                return False
+        count += 1
+    return not has_repeats(<int64_t*> rows.data, rows.size // 24)
+
+
+def find_samples(Parser parser):
+    """Each sample's (offset, length) as an array, or None if the shard is irregular."""
+    cdef Text rows = Text(NULL, 0, 0), key = Text(NULL, 0, 0)
+    cdef bint regular
+    try:
+        with nogil:
+            regular = find_runs(parser, &rows, &key)
+        if not regular:
+            return None
+        return np.frombuffer(rows.data[:rows.size] if rows.size else b"", np.int64).reshape(-1, 3)[:, :2].copy()
+    finally:
+        free(rows.data)
+        free(key.data)
+
+
+cdef class SampleReader:
+    """Iterates over the samples of the references last given to `start`; it can go on after raising.
+
+    `shards.open(shard, stamp)` gives (fd, url). `shards.read_irregular` takes references of negative length.
+    """
+
+    cdef object shards
+    cdef Parser parser
+    cdef bytes references
+    cdef Py_ssize_t next, count
+    cdef int64_t shard
+    cdef list raw_fields, fields
+
+    def __cinit__(self, shards):
+        self.shards = shards
+        self.parser = Parser(-1, "")
+        self.raw_fields, self.fields = [b"/"] * MAX_FIELDS, [""] * MAX_FIELDS
+
+    def start(self, bytes references):
+        self.references, self.next, self.count = references, 0, len(references) // sizeof(Reference)
+        self.shard = -1
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.next == self.count:
+            raise StopIteration
+        cdef const Reference* reference = <const Reference*> PyBytes_AS_STRING(self.references) + self.next
+        self.next += 1
+        if reference.length < 0:
+            self.shard = -1
+            return self.shards.read_irregular(reference.shard, reference.offset, reference.length, reference.stamp)
+        if reference.shard != self.shard:
+            self.shard = -1
+            fd, self.parser.url = self.shards.open(reference.shard, reference.stamp)
+            self.parser.window.aim(fd, 0)
+            self.shard = reference.shard
+        try:
+            self._buffer(reference, self.count - self.next)
+            return self._parse(reference)
+        except OSError as error:
+            raise ShardError(self.parser.url, reference.offset, f"cannot read the shard: {error}") from error
+
+    cdef int _buffer(self, const Reference* reference, Py_ssize_t following) except -1:
+        """Reads the start of the sample, or, when it is small, all of it and its neighbours in one call."""
+        cdef int64_t start = reference.offset, end = start + reference.length, size = HEADER_READ
+        cdef Py_ssize_t i
+        if self.parser.window.start <= start and end <= self.parser.window.start + self.parser.window.buffer.size:
+            return 0
+        if reference.length <= 2 * SMALL_MEMBER:
+            for i in range(1, following + 1):
+                if reference[i].shard != reference.shard or not end <= reference[i].offset < end + HEADER_READ:
+                    break
+                if reference[i].length < 0 or reference[i].offset + reference[i].length - start > LARGE_READ:
+                    break
+                end = reference[i].offset + reference[i].length
+            size = end - start
+        self.parser.window.aim(self.parser.window.fd, end)
+        with nogil:
+            if (start - 512) >> STEP_BITS != end >> STEP_BITS:
+                will_need(self.parser.window.fd, ((end >> STEP_BITS) + STEPS_AHEAD) << STEP_BITS, 1 << STEP_BITS)
+            self.parser.window.load(start, size)
+        return 0
+
+    cdef dict _parse(self, const Reference* reference):
+        cdef Parser parser = self.parser
+        cdef dict sample = None
+        cdef Py_ssize_t size, index = 0
+        parser.position, parser.data_offset, parser.size = reference.offset, 0, 0
+        while parser.position < reference.offset + reference.length and parser.advance():
+            size = key_size(parser.name.data, parser.name.size) if parser.kind == REGULAR else 0
+            if size == 0:
+                continue
+            if sample is None:
+                sample = {"__key__": decode_name(parser.name.data, size), "__url__": parser.url}
+            sample[self._field(index, parser.name.data + size + 1, parser.name.size - size - 1)] = parser.content()
+            index = (index + 1) % MAX_FIELDS
+        if sample is None or parser.data_offset + parser.size != reference.offset + reference.length:
+            parser.fail(reference.offset, "the shard changed while it was being read. Start the epoch again.")
+        return sample
+
+    cdef object _field(self, Py_ssize_t index, const char* data, Py_ssize_t size):
+        # Samples mostly repeat the fields of the one before, in the same order.
+        raw = self.raw_fields[index]
+        if PyBytes_GET_SIZE(raw) != size or memcmp(PyBytes_AS_STRING(raw), data, size):
+            self.raw_fields[index] = data[:size]
+            self.fields[index] = sys.intern(decode_name(data, size).lower())
+        return self.fields[index]

@@ -1,0 +1,76 @@
+"""Keeps shards open for `SampleReader`, and reads the samples that it cannot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fastshard.errors import ShardError
+from fastshard.shards._samples import SampleReader
+from fastshard.shards.grouping import Group, ReadOptions, group_members
+from fastshard.shards.scan import UNREADABLE
+from fastshard.storage.files import open_file, read_range, stamp_of
+from fastshard.tar._parser import Parser
+from fastshard.tar.members import expand
+
+MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
+
+
+class OpenShards:
+    """The most recently used shards of a list, each checked against the stamp of its scan."""
+
+    def __init__(self, urls: Sequence[str], options: ReadOptions) -> None:
+        self._urls = urls
+        self._options = options
+        self._open: dict[int, tuple[int, str]] = {}
+        self._checked: dict[int, tuple[int, str]] = {}
+        self._groups: dict[int, list[Group]] = {}
+        self._errors: Mapping[int, Exception] = {}
+
+    def read(
+        self, reader: SampleReader, references: bytes, errors: Mapping[int, Exception]
+    ) -> Iterator[dict[str, Any]]:
+        """Points `reader` at rows of (shard, offset, length, stamp); `errors` holds what their scans raised."""
+        self._errors = errors
+        self._checked.clear()
+        reader.start(references)
+        return reader
+
+    def open(self, shard: int, stamp: int) -> tuple[int, str]:
+        if shard in self._checked:
+            return self._checked[shard]
+        url = self._urls[shard]
+        if shard not in self._open and len(self._open) >= MAX_OPEN:
+            self._forget(next(iter(self._open)))
+        entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (open_file(url), url)
+        if stamp_of(entry[0]) != stamp:
+            self._forget(shard)
+            raise ShardError(
+                url, 0, "the shard was changed or replaced while it was being read. Start the epoch again."
+            )
+        self._checked[shard] = entry
+        return entry
+
+    def read_irregular(self, shard: int, ordinal: int, length: int, stamp: int) -> dict[str, Any]:
+        if length == UNREADABLE:
+            raise self._errors[shard]
+        fd, url = self.open(shard, stamp)
+        if shard not in self._groups:
+            self._groups[shard] = group_members(Parser(fd, url, self._options.require_end), self._options)
+        group = self._groups[shard][ordinal]
+        if group.error is not None:
+            raise group.error
+        sample: dict[str, Any] = {"__key__": group.key, "__url__": url}
+        for field, member in group.fields.items():
+            sample[field] = expand(member, read_range(fd, member.data_offset, member.size, url), url)
+        return sample
+
+    def _forget(self, shard: int) -> None:
+        os.close(self._open.pop(shard)[0])
+        self._checked.pop(shard, None)
+        self._groups.pop(shard, None)
+
+    def close(self) -> None:
+        for shard in list(self._open):
+            self._forget(shard)

@@ -1,0 +1,79 @@
+"""Expands what users pass as `urls` into a list of shards."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from typing import Union
+
+import braceexpand
+
+Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
+
+MAX_SHARDS = 5_000_000
+SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+def has_scheme(url: str) -> bool:
+    return _SCHEME.match(url) is not None
+
+
+def expand_urls(urls: Urls) -> list[str]:
+    """Lists the shards named by brace patterns, globs, folders and files, in a list or joined by `::`.
+
+    >>> expand_urls("train-{00..01}.tar::extra.tar")
+    ['train-00.tar', 'train-01.tar', 'extra.tar']
+    """
+    if isinstance(urls, (str, os.PathLike)):
+        urls = [urls]
+    shards: list[str] = []
+    for entry in urls:
+        if not isinstance(entry, (str, os.PathLike)):
+            raise TypeError(f"a shard is named by a string or a path, not by {entry!r}")
+        for pattern in _parts(os.fspath(entry)):
+            shards += _expand(pattern)
+    return shards
+
+
+def _parts(text: str) -> list[str]:
+    return [text] if "::" not in text or os.path.exists(text) else text.split("::")
+
+
+def _expand(pattern: str) -> list[str]:
+    names = [pattern]
+    if "{" in pattern and not os.path.exists(pattern):
+        pattern = re.sub(r"\$\{(\w+)\}", _variable, pattern)
+        names = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
+        if len(names) > MAX_SHARDS:
+            raise ValueError(f"{pattern!r} names more than {MAX_SHARDS:,} shards, which is the limit")
+    return [shard for name in names for shard in _match(name)]
+
+
+def _variable(match: re.Match[str]) -> str:
+    name = f"WDS_{match[1]}"
+    if name not in os.environ:
+        raise ValueError(f"{match[0]} in a shard pattern needs the environment variable {name}")
+    return os.environ[name]
+
+
+def _match(name: str) -> list[str]:
+    if has_scheme(name):
+        return [name]
+    if name.startswith("~") and not os.path.exists(name):
+        name = os.path.expanduser(name)
+    # Most names end in .tar; not asking the file system about those keeps long lists quick on network storage.
+    if not name.endswith(SHARD_SUFFIXES) and os.path.isdir(name):
+        found = [path for path in glob.glob(os.path.join(glob.escape(name), "*")) if path.endswith(SHARD_SUFFIXES)]
+        if not found:
+            raise FileNotFoundError(f"folder {name!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
+    elif glob.has_magic(name) and not os.path.exists(name):
+        found = glob.glob(name, recursive=True)
+        if not found:
+            raise FileNotFoundError(f"no shard matches {name!r}")
+    else:
+        return [name]
+    return sorted(found)

@@ -1,0 +1,422 @@
+"""Parses tar headers (v7, ustar, GNU, pax) from a file or a stream, without the GIL."""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_SetFromErrno
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.errno cimport EINTR, errno
+from libc.stdint cimport INT64_MAX, int64_t, uint16_t
+from libc.stdlib cimport free, realloc
+from libc.string cimport memchr, memcmp, memcpy, memmove
+from posix.unistd cimport pread
+
+import os
+
+from fastshard.errors import ShardError
+
+cdef enum:
+    BLOCK = 512
+    # Long names and pax records; real ones, extended attributes included, stay far below.
+    MAX_EXTENSION = 16 << 20
+    STREAM_PIECE = 16 << 20
+
+KINDS = ("file", "sparse", "hardlink", "symlink", "global", "other")
+REMEDY = "Copy the shard again, or pass handler=fastshard.warn_and_continue to skip the rest of it."
+LOOKALIKES = {
+    b"version https://git-lfs": "this is a Git LFS pointer, not a tar file. Run 'git lfs pull'.",
+    b"<!doctype": "this is an HTML page, not a tar file. Download the shard again.",
+    b"<html": "this is an HTML page, not a tar file. Download the shard again.",
+    b"<?xml": "this is an XML document, probably a server's error reply, not a tar file. Download the shard again.",
+    b"\x1f\x8b": "this is gzip data, not a plain tar file. Decompress it.",
+    b"pk\x03\x04": "this is a zip file, not a tar file. Repack it with tar.",
+}
+
+
+cdef int reserve(Text* text, Py_ssize_t capacity) except -1 nogil:
+    if capacity <= text.capacity:
+        return 0
+    capacity = max(capacity, 2 * text.capacity)
+    cdef char* grown = <char*> realloc(text.data, capacity)
+    if grown == NULL:
+        raise MemoryError()
+    text.data, text.capacity = grown, capacity
+    return 0
+
+
+cdef int assign(Text* text, const char* data, Py_ssize_t size) except -1 nogil:
+    text.size = 0
+    return append(text, data, size)
+
+
+cdef inline int append(Text* text, const char* data, Py_ssize_t size) except -1 nogil:
+    reserve(text, text.size + size + 1)
+    memcpy(text.data + text.size, data, size)
+    text.size += size
+    return 0
+
+
+cdef str decode_name(const char* data, Py_ssize_t size):
+    return PyUnicode_DecodeUTF8(data, size, "surrogateescape")
+
+
+cdef inline Py_ssize_t terminated(const char* field, Py_ssize_t width) noexcept nogil:
+    cdef const char* end = <const char*> memchr(field, 0, width)
+    return width if end == NULL else end - field
+
+
+cdef inline int64_t padded(int64_t size) noexcept nogil:
+    return (size + BLOCK - 1) & ~<int64_t> (BLOCK - 1)
+
+
+cdef inline int64_t byte_sum(const char* block) noexcept nogil:
+    # Half a block cannot overflow 16 bits, which lets the compiler add in narrow lanes.
+    cdef const unsigned char* data = <const unsigned char*> block
+    cdef uint16_t low = 0, high = 0
+    cdef int i
+    for i in range(BLOCK // 2):
+        low += data[i]
+        high += data[i + BLOCK // 2]
+    return <int64_t> low + high
+
+
+cdef int64_t number(const char* field, int width) noexcept nogil:
+    """An octal or base-256 field, or -1."""
+    cdef int64_t value = 0
+    cdef int i = 0
+    if <unsigned char> field[0] == 0x80:
+        for i in range(1, width):
+            if value >> 54:
+                return -1
+            value = value << 8 | <unsigned char> field[i]
+        return value
+    while i < width and field[i] == c' ':
+        i += 1
+    while i < width and c'0' <= field[i] <= c'7':
+        value = value * 8 + field[i] - c'0'
+        i += 1
+    return value if i == width or field[i] == 0 or field[i] == c' ' else -1
+
+
+cdef int64_t decimal(const char* digits, int64_t size) noexcept nogil:
+    cdef int64_t value = 0, i
+    if size <= 0:
+        return -1
+    for i in range(size):
+        if value >> 58 or not c'0' <= digits[i] <= c'9':
+            return -1
+        value = value * 10 + digits[i] - c'0'
+    return value
+
+
+cdef bint checksum_holds(const char* block) noexcept nogil:
+    cdef int64_t stored = number(block + 148, 8), total = byte_sum(block)
+    cdef int i
+    for i in range(148, 156):
+        total += c' ' - <unsigned char> block[i]
+    if total == stored:
+        return True
+    # Some old writers summed signed bytes.
+    for i in range(BLOCK):
+        if <unsigned char> block[i] >= 128 and not 148 <= i < 156:
+            total -= 256
+    return total == stored and stored >= 0
+
+
+cdef inline bint equals(const char* data, int64_t size, const char* word, int64_t length) noexcept nogil:
+    return size == length and memcmp(data, word, length) == 0
+
+
+cdef class Window:
+    """The buffered part of a file, or of a stream, which can only be read forwards.
+
+    `end` is where the source ends; for a stream it is unknown until a read comes back empty.
+    """
+
+    def __dealloc__(self):
+        free(self.buffer.data)
+
+    cdef void aim(self, int fd, int64_t end) noexcept nogil:
+        self.fd, self.end = fd, end
+        self.start = self.buffer.size = 0
+
+    cdef int64_t _read(self, char* target, int64_t offset, int64_t size) except -1 nogil:
+        cdef int64_t done = 0, count
+        size = min(size, self.end - offset)
+        while done < size:
+            if self.fd >= 0:
+                count = pread(self.fd, target + done, size - done, offset + done)
+                if count < 0 and errno == EINTR:
+                    continue
+                if count < 0:
+                    with gil:
+                        PyErr_SetFromErrno(OSError)
+            else:
+                with gil:
+                    piece = bytes(self.stream.read(size - done))
+                    count = min(len(piece), size - done)
+                    memcpy(target + done, PyBytes_AS_STRING(piece), count)
+            if count == 0:
+                self.end = offset + done
+                break
+            done += count
+        return done
+
+    cdef int64_t load(self, int64_t offset, int64_t size) except -1 nogil:
+        """Buffers `size` bytes at `offset`, and returns how many are there: fewer only at the end."""
+        cdef int64_t reached = self.start + self.buffer.size, kept = 0
+        if self.start <= offset <= reached:
+            kept = reached - offset
+            if kept >= size:
+                return kept
+        size = max(size, self.readahead)
+        reserve(&self.buffer, size)
+        if kept:
+            memmove(self.buffer.data, self.buffer.data + offset - self.start, kept)
+        while self.fd < 0 and reached < min(offset, self.end):
+            reached += self._read(self.buffer.data, reached, min(size, offset - reached))
+        self.start, self.buffer.size = offset, kept
+        self.buffer.size += self._read(self.buffer.data + kept, offset + kept, size - kept)
+        return self.buffer.size
+
+    cdef bytes take(self, int64_t offset, int64_t size):
+        """The bytes at `offset`, or None if the source ends inside them."""
+        cdef int64_t done = 0, count
+        cdef char* target
+        if size == 0:
+            return b""
+        if size > self.end - offset:
+            return None
+        if self.start <= offset <= self.start + self.buffer.size:
+            done = self.start + self.buffer.size - offset
+            if done >= size:
+                return PyBytes_FromStringAndSize(self.buffer.data + offset - self.start, size)
+        if self.fd < 0 and size > STREAM_PIECE + done:
+            # A stream's header can declare any size, so memory follows the bytes that arrive.
+            pieces = []
+            for done in range(0, size, STREAM_PIECE):
+                pieces.append(self.take(offset + done, min(STREAM_PIECE, size - done)))
+                if pieces[len(pieces) - 1] is None:
+                    return None
+            return b"".join(pieces)
+        data = PyBytes_FromStringAndSize(NULL, size)
+        target = PyBytes_AS_STRING(data)
+        if done:
+            memcpy(target, self.buffer.data + offset - self.start, done)
+        with nogil:
+            count = self._read(target + done, offset + done, size - done)
+        self.start, self.buffer.size = offset + done + count, 0
+        return data if done + count == size else None
+
+
+cdef class Parser:
+    """Iterates over (kind, name, link) for the members of every archive in a file descriptor or a stream."""
+
+    def __cinit__(self, source, str url, bint require_end=True):
+        self.url, self.require_end = url, require_end
+        self.window = Window()
+        self.window.readahead = HEADER_READ
+        if isinstance(source, int):
+            self.window.aim(source, os.lseek(source, 0, os.SEEK_END) if source >= 0 else 0)
+        else:
+            self.window.aim(-1, INT64_MAX)
+            self.window.stream = source
+
+    def __dealloc__(self):
+        free(self.name.data)
+        free(self.link.data)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        cdef int found
+        with nogil:
+            found = self.advance()
+        if not found:
+            raise StopIteration
+        return (
+            KINDS[<int> self.kind],
+            decode_name(self.name.data, self.name.size),
+            decode_name(self.link.data, self.link.size) if self.link.size else "",
+        )
+
+    def read(self):
+        """The current member's data, once. For a sparse member, its headers too."""
+        return self.content()
+
+    cdef bytes content(self):
+        data = self.window.take(self.data_offset, self.size)
+        if data is None:
+            self._fail_cut()
+        return data
+
+    cdef int fail(self, int64_t offset, str cause) except -1:
+        raise ShardError(self.url, offset, cause)
+
+    cdef int _fail_cut(self) except -1:
+        name = decode_name(self.name.data, self.name.size)
+        present = self.window.end - self.data_offset
+        sizes = f"{self.size:,} bytes declared, {present:,} present"
+        return self.fail(self.window.end, f"the shard ends inside {name!r} ({sizes}). {REMEDY}")
+
+    cdef int _find_header(self) except -1 nogil:
+        """Moves `position` past any end markers. Returns 0 at the end of the last archive."""
+        cdef int64_t zeros = 0, available, i
+        cdef const char* block
+        cdef bint blank = True
+        while True:
+            available = self.window.load(self.position, BLOCK)
+            block = self.window.buffer.data + self.position - self.window.start
+            if available < BLOCK or block[0] or byte_sum(block):
+                break
+            zeros += 1
+            self.position += BLOCK
+        if available >= BLOCK and zeros != 1:
+            return 1
+        for i in range(min(available, BLOCK)):
+            blank = blank and block[i] == 0
+        if not blank and zeros != 1:
+            return 1
+        if blank and zeros >= 2:
+            return 0
+        with gil:
+            if not blank:
+                self.fail(self.position - BLOCK, f"a header is all zeros. {REMEDY}")
+            if self.window.end == 0:
+                self.fail(0, f"the file is empty. {REMEDY}")
+            if self.window.end < self.data_offset + self.size:
+                self._fail_cut()
+            if self.require_end:
+                self.fail(
+                    self.window.end,
+                    "the shard stops without tar's end marker, so it was probably cut short. Copy it again, "
+                    "or pass require_end=False if its writer omits the marker.",
+                )
+        return 0
+
+    cdef const char* _header(self, int64_t offset) except NULL nogil:
+        """The verified header at `offset`; the member's earlier headers stay in the window."""
+        cdef int64_t before = offset - self.offset
+        cdef int64_t available = self.window.load(self.offset, before + BLOCK) - before
+        cdef const char* block = self.window.buffer.data + offset - self.window.start
+        if available >= BLOCK and checksum_holds(block):
+            return block
+        with gil:
+            if offset == 0:
+                opening = block[:min(available, BLOCK)].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+                for prefix, cause in LOOKALIKES.items():
+                    if opening.startswith(prefix):
+                        self.fail(0, cause)
+                if available >= BLOCK:
+                    self.fail(0, f"this is not a tar file, or its first header is damaged. {REMEDY}")
+            if available < BLOCK:
+                self.fail(self.window.end, f"the shard ends inside a header. {REMEDY}")
+            self.fail(offset, f"a header's checksum is wrong. {REMEDY}")
+        return NULL
+
+    cdef int _read_pax(self, const char* records, int64_t size, int64_t* data_size) except -1 nogil:
+        cdef const char* end = records + size
+        cdef const char* key
+        cdef const char* value
+        cdef int64_t length, key_size, value_size
+        cdef bint sparse_name = False
+        while records < end and records[0]:
+            key = <const char*> memchr(records, c' ', end - records)
+            length = -1 if key == NULL else decimal(records, key - records)
+            value = NULL
+            if 0 < length <= end - records and key < records + length and records[length - 1] == c'\n':
+                value = <const char*> memchr(key, c'=', records + length - key)
+            if value == NULL:
+                with gil:
+                    self.fail(self.offset, f"a pax header is malformed. {REMEDY}")
+            key += 1
+            key_size = value - key
+            value += 1
+            records += length
+            value_size = records - 1 - value
+            if key_size > 11 and memcmp(key, b"GNU.sparse.", 11) == 0:
+                self.kind = SPARSE
+                if equals(key, key_size, b"GNU.sparse.name", 15):
+                    sparse_name = True
+                    assign(&self.name, value, value_size)
+            elif equals(key, key_size, b"path", 4) and not sparse_name:
+                assign(&self.name, value, terminated(value, value_size))
+            elif equals(key, key_size, b"linkpath", 8):
+                assign(&self.link, value, terminated(value, value_size))
+            elif equals(key, key_size, b"size", 4) and value_size:
+                data_size[0] = decimal(value, value_size)
+                if data_size[0] < 0:
+                    with gil:
+                        self.fail(self.offset, f"a pax header's size is not a number. {REMEDY}")
+        return 0
+
+    cdef int advance(self) except -1 nogil:
+        """Parses the next member's headers. Returns 0 at the end."""
+        if not self._find_header():
+            return 0
+        cdef int64_t at = self.position, size, span, pax_size = -1
+        cdef const char* header
+        cdef char flag
+        self.offset, self.kind = at, REGULAR
+        self.name.size = self.link.size = 0
+        while True:
+            header = self._header(at)
+            flag, size = header[156], number(header + 124, 12)
+            if size < 0 and pax_size < 0:
+                with gil:
+                    self.fail(at, f"a header's size is not a number. {REMEDY}")
+            at += BLOCK
+            if flag not in b"xXgLK":
+                break
+            if size < 0 or at + size - self.offset > MAX_EXTENSION:
+                with gil:
+                    self.fail(self.offset, f"a member's name and pax headers exceed the limit of 16 MiB. {REMEDY}")
+            if self.window.load(self.offset, at + size - self.offset) < at + size - self.offset:
+                with gil:
+                    self.fail(self.window.end, f"the shard ends inside a header. {REMEDY}")
+            header = self.window.buffer.data + at - self.window.start
+            if flag == c'L':
+                assign(&self.name, header, terminated(header, size))
+            elif flag == c'K':
+                assign(&self.link, header, terminated(header, size))
+            else:
+                self._read_pax(header, size, &pax_size)
+            at += padded(size)
+            if flag == c'g':
+                self.kind, self.data_offset, self.size, self.position = GLOBAL_HEADER, at - padded(size), size, at
+                return 1
+
+        if self.name.size == 0:
+            # Only POSIX headers have a prefix; GNU keeps times in its place.
+            if header[345] and memcmp(header + 257, b"ustar\0", 6) == 0:
+                append(&self.name, header + 345, terminated(header + 345, 155))
+                append(&self.name, b"/", 1)
+            append(&self.name, header, terminated(header, 100))
+        if pax_size >= 0:
+            size = pax_size
+        if flag == c'1' or flag == c'2':
+            self.kind = HARD_LINK if flag == c'1' else SYMBOLIC_LINK
+            if self.link.size == 0:
+                assign(&self.link, header + 157, terminated(header + 157, 100))
+        elif flag in b"3456ADEINV" or (self.name.size and self.name.data[self.name.size - 1] == c'/'):
+            self.kind = OTHER
+        elif flag == c'M':
+            with gil:
+                self.fail(self.offset, "this is a later volume of a multi-volume archive. Repack it as plain shards.")
+        elif flag == c'S':
+            self.kind = SPARSE
+            flag = header[482]
+            while flag:
+                at += BLOCK
+                span = at - self.offset
+                if span > MAX_EXTENSION or self.window.load(self.offset, span) < span:
+                    with gil:
+                        self.fail(self.offset, f"a sparse member's map is cut or too long. {REMEDY}")
+                flag = self.window.buffer.data[at - self.window.start - 8]
+        if flag == c'5' or (flag == c'1' and pax_size < 0):
+            size = 0
+        self.data_offset = self.offset if self.kind == SPARSE else at
+        self.size = at + size - self.data_offset
+        self.position = at + padded(size)
+        self.small_run = self.small_run + 1 if size < SMALL_MEMBER else 0
+        self.window.readahead = LARGE_READ if self.small_run > 8 else HEADER_READ
+        return 1

@@ -1,0 +1,57 @@
+"""The files and links of a tar archive, as GNU tar would extract them."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastshard.errors import ShardError
+from fastshard.tar._parser import Parser
+
+MAX_SPARSE_SIZE = 16 << 30  # a few bytes of header can declare any size
+
+
+class Member(NamedTuple):
+    """A file or a link. `target` is the normalised name that a link points to, else None."""
+
+    name: str
+    offset: int
+    data_offset: int
+    size: int
+    sparse: bool
+    target: str | None
+
+
+def members(parser: Parser) -> Iterator[Member]:
+    """Yields each file and link while `parser` stands on it."""
+    global_name = ""
+    for kind, name, link in parser:
+        if kind == "global":
+            global_name = name or global_name
+        elif kind != "other":
+            target = None
+            if kind == "hardlink":
+                target = posixpath.normpath(link)
+            elif kind == "symlink":
+                target = posixpath.normpath(posixpath.join(posixpath.dirname(name), link))
+            if global_name and parser.data_offset - parser.offset == tarfile.BLOCKSIZE:
+                name = global_name
+            yield Member(name, parser.offset, parser.data_offset, parser.size, kind == "sparse", target)
+
+
+def expand(member: Member, stored: bytes, url: str) -> bytes:
+    """The member's content, given its stored bytes. Sparse members are rare enough to leave to `tarfile`."""
+    if not member.sparse:
+        return stored
+    try:
+        with tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
+            info = archive.next()
+            if info is None or info.size > MAX_SPARSE_SIZE or (content := archive.extractfile(info)) is None:
+                raise ValueError("it is not a file of at most 16 GiB")
+            return content.read()
+    except (tarfile.TarError, ValueError) as error:
+        cause = f"cannot expand sparse member {member.name!r}: {error}. Repack the shard without --sparse."
+        raise ShardError(url, member.offset, cause) from error

@@ -1,0 +1,156 @@
+"""The header parser, against tarfile and GNU tar."""
+
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from shardlib import special, tar_bytes
+
+from fastshard import ShardError
+from fastshard.tar._parser import Parser
+from fastshard.tar.members import expand, members
+
+needs_gnu_tar = pytest.mark.skipif(
+    not shutil.which("tar") or b"GNU" not in subprocess.run(["tar", "--version"], capture_output=True).stdout,
+    reason="GNU tar is not installed",
+)
+
+
+class Trickle(io.BytesIO):
+    """A stream that returns less than it is asked for, as pipes do."""
+
+    def read(self, size=-1):
+        return super().read(min(size, 777))
+
+
+@pytest.fixture(params=["file", "stream"])
+def parse(request, tmp_path):
+    def files(data, require_end=True):
+        path = tmp_path / "x.tar"
+        path.write_bytes(data)
+        with open(path, "rb") as file:
+            parser = Parser(file.fileno() if request.param == "file" else Trickle(data), "x.tar", require_end)
+            return [(m.name, expand(m, parser.read(), "x.tar")) for m in members(parser) if m.target is None]
+
+    return files
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_reads_what_tarfile_wrote(parse, format):
+    files = [("a.txt", b""), ("d" * 120 + "/" + "n" * 90 + ".bin", os.urandom(513)), ("é猫.x", os.urandom(300_000))]
+    assert parse(tar_bytes([special("d", tarfile.DIRTYPE), *files], format)) == files
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.text("ab/. é猫\udce9", min_size=1, max_size=300), st.binary(max_size=1500)), max_size=6),
+    st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
+)
+def test_any_name_and_size_round_trips(files, format):
+    files = [(name + "x", data) for name, data in files]
+    parser = Parser(Trickle(tar_bytes(files, format)), "x.tar")
+    assert [(member.name, parser.read()) for member in members(parser)] == files
+
+
+@needs_gnu_tar
+@pytest.mark.parametrize("format", ["v7", "oldgnu", "gnu", "ustar", "pax"])
+def test_reads_what_gnu_tar_wrote(parse, tmp_path, format):
+    files = {"a.jpg": os.urandom(5000), "b.cls": b"3"}
+    if format in ("oldgnu", "gnu", "pax"):
+        files["n" * 200 + ".txt"] = b"long"
+        files["holes.bin"] = (bytes(65536) + b"x" * 4096) * 30
+    for name, data in files.items():
+        with open(tmp_path / name, "wb") as file:
+            for start in range(0, len(data), 4096):
+                piece = data[start : start + 4096]
+                file.write(piece) if any(piece) else file.seek(len(piece), os.SEEK_CUR)
+    sparse = ["--sparse"] if "holes.bin" in files else []
+    archive = subprocess.check_output(["tar", "-c", f"--format={format}", *sparse, *files], cwd=tmp_path)
+    assert dict(parse(archive)) == files
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_member_over_8_gib(tmp_path, format):
+    info = tarfile.TarInfo("big.bin")
+    info.size = 9 << 30
+    with open(tmp_path / "big.tar", "w+b") as file:
+        file.write(info.tobuf(format))
+        file.seek(info.size, os.SEEK_CUR)
+        file.write(tar_bytes([("after.txt", b"x")]))
+        file.flush()
+        found = [(member.name, member.size) for member in members(Parser(file.fileno(), "big.tar"))]
+    assert found == [("big.bin", 9 << 30), ("after.txt", 1)]
+
+
+def test_concatenated_archives_are_all_read(parse):
+    assert parse(tar_bytes([("a.x", b"1")]) + tar_bytes([("b.x", b"2")])) == [("a.x", b"1"), ("b.x", b"2")]
+
+
+def test_every_cut_before_the_end_marker_raises(parse):
+    data = tar_bytes([("a.x", b"1" * 700), ("n" * 150 + ".x", b"2" * 1024)])
+    needed = len(data.rstrip(b"\0")) + 1024
+    for cut in [*range(0, needed, 512), *range(100, needed, 331)]:
+        with pytest.raises(ShardError) as caught:
+            parse(data[:cut])
+        assert (caught.value.url, caught.value.offset) == ("x.tar", cut)
+    assert len(parse(data[:needed])) == 2
+    assert len(parse(data[: needed - 1024], require_end=False)) == 2
+
+
+def test_a_cut_member_is_named_with_its_sizes(parse):
+    with pytest.raises(ShardError, match=r"x.tar, at byte 1,512: .*'a.jpg' \(18,911 bytes declared, 1,000 present"):
+        parse(tar_bytes([("a.jpg", b"j" * 18911)])[:1512])
+
+
+def test_any_flipped_header_byte_raises(parse):
+    data = tar_bytes([("a.x", b"1"), ("b.x", b"2")])
+    for position in range(1024, 1536, 3):
+        damaged = bytearray(data)
+        damaged[position] ^= 0x41
+        with pytest.raises(ShardError, match="at byte 1,024"):
+            parse(bytes(damaged))
+
+
+def test_a_zeroed_header_raises(parse):
+    data = tar_bytes([("a.x", b"1"), ("b.x", b"2"), ("c.x", b"3")])
+    with pytest.raises(ShardError, match="at byte 1,024: a header is all zeros"):
+        parse(data[:1024] + bytes(512) + data[1536:])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"<!DOCTYPE html><title>404</title>" * 40, "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+        (b"x" * 2000, "not a tar file"),
+    ],
+)
+def test_other_files_are_recognised(parse, data, cause):
+    with pytest.raises(ShardError, match=cause):
+        parse(data)
+
+
+@needs_gnu_tar
+def test_agrees_with_gnu_tar_on_a_corpus(parse, request, tmp_path):
+    corpus = request.config.getoption("--tar-corpus")
+    if corpus is None:
+        pytest.skip("pass --tar-corpus DIR to compare with GNU tar on a folder of archives")
+    paths = sorted(corpus.glob("*.tar"))
+    assert paths
+    for path in paths:
+        ours = parse(path.read_bytes(), require_end=False)
+        listing = subprocess.run(["tar", "--quoting-style=literal", "-tf", path], capture_output=True).stdout
+        kinds = subprocess.run(["tar", "-tvf", path], capture_output=True).stdout.splitlines()
+        names = [os.fsdecode(name) for name, line in zip(listing.splitlines(), kinds) if line[:1] in b"-C"]
+        assert [name for name, _ in ours] == names, path
+        (folder := tmp_path / path.stem).mkdir()
+        if names:
+            subprocess.run(["tar", "-xf", path, "-C", folder, "--no-wildcards", "--", *names], capture_output=True)
+        for name, data in dict(ours).items():
+            assert (folder / name).read_bytes() == data, (path, name)
