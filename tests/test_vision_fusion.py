@@ -74,6 +74,10 @@ def test_half_precision_is_within_a_level(dtype):
     check_jpeg(v2.Compose([v2.Resize(40), v2.ToImage(), v2.ToDtype(dtype, scale=True)]), JPEG, levels=1)
 
 
+def test_a_resize_that_changes_nothing_copies_nothing():
+    assert fuse_transform(v1.Resize(90))(INPUTS["pil"]) is INPUTS["pil"]
+
+
 def test_a_tensor_that_needs_gradients_keeps_them():
     assert fuse_transform(v2.Resize(8))(torch.rand(3, 20, 20, requires_grad=True)).requires_grad
 

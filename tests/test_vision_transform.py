@@ -48,15 +48,8 @@ def test_every_kind_of_input_gives_the_same_tensor():
     array = np.asarray(decode(JPEG, "pil"))
     with_alpha, upside_down_memory = np.dstack([array, array[..., 0]]), array[::-1].copy()[::-1]
     expected = seeded(0, AUGMENT, JPEG)[0]
-    buffers = [bytearray(JPEG), memoryview(JPEG)]
-    for image in [
-        *buffers,
-        *(decode(JPEG, spec) for spec in SPECS),
-        array,
-        array / 255,
-        with_alpha,
-        upside_down_memory,
-    ]:
+    decoded = [decode(JPEG, spec) for spec in SPECS]
+    for image in [bytearray(JPEG), memoryview(JPEG), *decoded, array, array / 255, with_alpha, upside_down_memory]:
         assert_same(seeded(0, AUGMENT, image)[0], expected, levels=0)
 
 
@@ -130,13 +123,8 @@ def test_it_survives_pickling():
 
 def test_the_pipeline_can_lend_it_memory_for_bytes_and_for_images():
     fused, expected = fuse_transform(AUGMENT), seeded(0, AUGMENT, JPEG)[0]
-    calls = [
-        (fused.from_jpeg, JPEG, "pil"),
-        (fused.from_jpeg, JPEG, "rgb8"),
-        (fused, JPEG),
-        (fused, decode(JPEG, "pil")),
-    ]
-    for call in calls:
+    image = decode(JPEG, "pil")
+    for call in [(fused.from_jpeg, JPEG, "pil"), (fused.from_jpeg, JPEG, "rgb8"), (fused, JPEG), (fused, image)]:
         slot = Slot()
         assert seeded(0, *call, slot)[0] is slot.lent[0]
         assert torch.equal(slot.lent[0], expected)

@@ -5,6 +5,7 @@ from libc.math cimport exp, fabs, log, rint
 import torch
 
 cdef object generator = torch.default_generator
+cdef dict CPU_FLOATS = {"dtype": torch.float32, "device": "cpu"}
 
 # torch computes in float32, with an exp and a multiply-add that vary by machine. This is several times their error.
 cdef double RELATIVE_DOUBT = 2e-6
@@ -17,14 +18,14 @@ cdef class Draws:
         self.state = generator.get_state()
 
     cpdef double uniform(self, double low, double high) except? -1:
-        return torch.empty(1).uniform_(low, high).item()
+        return torch.empty(1, **CPU_FLOATS).uniform_(low, high).item()
 
     cpdef double log_uniform(self, double low, double high) except? -1:
-        bounds = torch.tensor([low, high]).log().tolist()
-        return torch.empty(1).uniform_(*bounds).exp().item()
+        bounds = torch.tensor([low, high], **CPU_FLOATS).log().tolist()
+        return torch.empty(1, **CPU_FLOATS).uniform_(*bounds).exp().item()
 
     cpdef Py_ssize_t below(self, Py_ssize_t limit) except -1:
-        return torch.randint(limit, ()).item()
+        return torch.randint(limit, (), device="cpu").item()
 
     cdef Py_ssize_t round(self, double value) noexcept:
         """Rounds a size that was computed from draws, half to even."""

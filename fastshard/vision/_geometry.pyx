@@ -42,6 +42,10 @@ cdef class Geometry:
         return 3, self.rows.after.size, self.columns.after.size
 
     @property
+    def resizes(self):
+        return self.rows.resized != self.rows.before.size or self.columns.resized != self.columns.before.size
+
+    @property
     def resized_box(self):
         """Top, left, height and width of what is resized, if nothing flips it first."""
         return self.rows.before.origin, self.columns.before.origin, self.rows.before.size, self.columns.before.size

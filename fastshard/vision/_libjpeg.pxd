@@ -4,8 +4,7 @@ cdef extern from *:
     """
     #include <stdio.h>
     #if !__has_include(<jpeglib.h>)
-    #error "fastshard needs libjpeg-turbo's headers: apt install libjpeg-dev, dnf install libjpeg-turbo-devel, \
-    or conda install libjpeg-turbo"
+    #error "fastshard needs libjpeg-turbo's headers: apt install libjpeg-dev, or dnf install libjpeg-turbo-devel"
     #endif
     #include <jpeglib.h>
     #ifndef JCS_EXTENSIONS

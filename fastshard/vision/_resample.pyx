@@ -184,12 +184,10 @@ cdef inline ints round_to_even(ints real) noexcept nogil:
     return as_ints(as_floats(real) + shifter) - 0x4B400000
 
 
-cdef inline void encode_row(const ints* row, Py_ssize_t plane, Recipe recipe, Encoding encoding, Output* output,
-                            ints* encoded) noexcept nogil:
-    """Writes three planes, each `output.vectors` whole vectors from the next, or one interleaved row."""
-    cdef Py_ssize_t vectors = output.vectors, x, c
-    cdef Arithmetic arithmetic = recipe.arithmetic
-    cdef bint interleaved = output.interleaved
+cdef inline void encode_row(const ints* row, Py_ssize_t plane, Py_ssize_t vectors, Recipe recipe,
+                            Arithmetic arithmetic, Encoding encoding, bint interleaved, ints* encoded) noexcept nogil:
+    """Writes three planes, each `vectors` whole vectors from the next, or one interleaved row."""
+    cdef Py_ssize_t x, c
     cdef float[3] gain = recipe.gain, bias = recipe.bias
     cdef floats value
     cdef ints pixels
@@ -233,13 +231,15 @@ cdef inline void copy_out(char* target, const ints* row, const Output* output) n
 cdef void store_row(const ints* row, Py_ssize_t plane, Py_ssize_t y, Recipe recipe, Output* output,
                     ints* encoded) noexcept nogil:
     cdef Py_ssize_t x, c
-    if recipe.encoding == Encoding.FLOAT32:
-        encode_row(row, plane, recipe, Encoding.FLOAT32, output, encoded)
+    cdef bint packed = recipe.arithmetic in (Arithmetic.FIXED_22_BITS, Arithmetic.FIXED_16_BITS)
+    if packed and recipe.encoding == Encoding.FLOAT32 and not output.interleaved:
+        # The usual case, with literals so that its loop has no branches.
+        encode_row(row, plane, output.vectors, recipe, Arithmetic.FIXED_22_BITS, Encoding.FLOAT32, False, encoded)
     elif recipe.encoding == Encoding.RGBX:
         for x in range(output.vectors):
             encoded[x] = row[x] | splat(-1 << 24)
     else:
-        encode_row(row, plane, recipe, recipe.encoding, output, encoded)
+        encode_row(row, plane, output.vectors, recipe, recipe.arithmetic, recipe.encoding, output.interleaved, encoded)
     for c in range(1 if output.interleaved else 3):
         copy_out(output.first_row + y * output.row_step + c * output.plane_step, encoded + c * output.vectors, output)
 

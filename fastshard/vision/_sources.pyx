@@ -28,6 +28,10 @@ cdef class PillowSource(Source):
 
     cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
         image = self.image
+        image.load()
+        # A few formats learn their true size or mode only when they load.
+        if image.size != (self.width, self.height) or image.mode != "RGB":
+            return False
         # Cropping is one more copy, which only pays if it leaves out enough.
         if 3 * (bottom - top) * (right - left) < 2 * self.height * self.width:
             image, top, left = image.crop((left, top, right, bottom)), 0, 0

@@ -12,7 +12,7 @@ import torch
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision._sources import PillowSource, TensorSource
 from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Allocate, Container, Form, Run, form_of
-from fastshard.vision.steps import extend, flatten
+from fastshard.vision.steps import extend, flatten, may_change_form
 from fastshard.vision.transform import ImageTransform
 
 # What webdataset's image specs decode to, as the empty run that stands in for the decoder.
@@ -94,8 +94,9 @@ class FusedTransform:
 
     def _decoded_stretch(self, index: int, form: Form) -> _Stretch | None:
         if (index, form) not in self._from_decoded:
-            stretch = self._grow(_reading(form), index)
-            self._from_decoded[index, form] = stretch if stretch.run.computes_pixels else None
+            run, stop = stretch = self._grow(_reading(form), index)
+            may_pay = run.beats_torchvision(resizes=run.rounding is not None, saves_a_copy=stop == len(self._steps))
+            self._from_decoded[index, form] = stretch if may_pay else None
         return self._from_decoded[index, form]
 
     def _jpeg_stretch(self, spec: str) -> _Stretch | None:
@@ -127,8 +128,7 @@ class FusedTransform:
     def _explain(self, spec: str | None) -> list[str]:
         lines, index = [], 0
         form = _DECODERS[spec].form if spec in _DECODERS else PIL_IMAGE
-        # After a step that runs as written the form is only a guess, so the others are tried too.
-        forms = (form,) if spec in _DECODERS else _COMMON_FORMS
+        forms: tuple[Form, ...] = (form,) if spec in _DECODERS else _COMMON_FORMS
         if spec is not None and (stretch := self._jpeg_stretch(spec)):
             lines.append(f"fused: JPEG decoding, {self._names(0, stretch.stop)}")
             index, forms = stretch.stop, (stretch.run.form,)
@@ -146,15 +146,11 @@ class FusedTransform:
             else:
                 lines.append(f"as written: {self._names(index, index + 1)} ({_why_not_fused(step, forms[0])})")
                 index += 1
-                if type(step).__module__.partition(".")[0] != "torchvision" or type(step).__name__ in _CHANGE_FORM:
-                    forms = (forms[0], *_COMMON_FORMS)
+                forms = _forms_after(step, forms)
         return lines
 
     def _names(self, start: int, stop: int) -> str:
         return ", ".join(getattr(step, "__name__", type(step).__name__) for step in self._steps[start:stop])
-
-
-_CHANGE_FORM = ("Lambda", "ToPILImage", "ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype")
 
 
 def fuse_transform(transform: Any) -> FusedTransform | None:
@@ -184,8 +180,8 @@ def _reading(form: Form) -> Run:
 def _apply(run: Run, image: Any, allocate: Allocate | None) -> Any:
     if isinstance(image, torch.Tensor):
         # `data` is a plain tensor, whose attributes are read without a subclass's dispatch.
-        return run.apply(TensorSource(image.data), allocate)
-    result = run.apply(PillowSource(image), allocate)
+        return run.apply(TensorSource(image.data), allocate, only_if_faster=True)
+    result = run.apply(PillowSource(image), allocate, only_if_faster=True)
     if isinstance(result, PIL.Image.Image):
         result.info = image.info.copy()
     return result
@@ -199,9 +195,17 @@ def _read_info(data: bytes) -> dict[Any, Any] | None:
         return None
 
 
+def _forms_after(step: Any, forms: tuple[Form, ...]) -> tuple[Form, ...]:
+    """What a step that runs as written probably returns, likeliest first."""
+    try:
+        return (extend(_reading(forms[0]), step).form, *forms[1:])
+    except ValueError:
+        return (forms[0], *_COMMON_FORMS) if may_change_form(step) else forms
+
+
 def _why_not_fused(step: Any, form: Form) -> str:
     try:
         extend(_reading(form), step)
     except ValueError as reason:
         return str(reason)
-    return "with no resize or conversion next to it, fusing would be no faster"
+    return "on its own, fusing it would be no faster"

@@ -95,8 +95,8 @@ class Run:
     gain: tuple[float, ...] = (1.0, 1.0, 1.0)
     bias: tuple[float, ...] = (0.0, 0.0, 0.0)
     channels_last: bool = False
-    # Crops and flips alone are views or plain copies as written, which the kernel cannot beat.
-    computes_pixels: bool = False
+    # How many of the steps rewrite every value, resizing apart. Crops and flips are views or plain copies.
+    conversions: int = 0
 
     def moved(self, operation: Operation, *, may_pad: bool = False) -> Run:
         if may_pad and any(self.bias):
@@ -109,11 +109,11 @@ class Run:
         self._require_full_precision()
         is_pil = self.form.container is Container.PIL
         rounding = pillow_rounding() if is_pil else tensor_rounding(self.form.dtype, v2=v2, bicubic=bicubic)
-        return replace(self.moved(operation), rounding=rounding, bicubic=bicubic, computes_pixels=True)
+        return replace(self.moved(operation), rounding=rounding, bicubic=bicubic)
 
     def held_in(self, container: Container) -> Run:
-        computes_pixels = self.computes_pixels or self.form.container is Container.PIL
-        return replace(self, form=Form(container, self.form.dtype), computes_pixels=computes_pixels)
+        conversions = self.conversions + (self.form.container is Container.PIL)
+        return replace(self, form=Form(container, self.form.dtype), conversions=conversions)
 
     def converted(self, dtype: Any, *, scale: bool) -> Run:
         if dtype is self.form.dtype:
@@ -122,7 +122,7 @@ class Run:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
         self._require_full_precision()
         gain = (1 / 255,) * 3 if scale and self.form.dtype is torch.uint8 else self.gain
-        return replace(self, form=Form(self.form.container, dtype), gain=gain, computes_pixels=True)
+        return replace(self, form=Form(self.form.container, dtype), gain=gain, conversions=self.conversions + 1)
 
     def normalized(self, mean: Any, std: Any) -> Run:
         if self.form.dtype is torch.uint8:
@@ -132,11 +132,15 @@ class Run:
             raise ValueError(f"std must not be zero, but is {std!r}")
         gain = tuple(gain / std for gain, std in zip(self.gain, stds))
         bias = tuple((bias - mean) / std for bias, mean, std in zip(self.bias, means, stds))
-        return replace(self, gain=gain, bias=bias, computes_pixels=True)
+        return replace(self, gain=gain, bias=bias, conversions=self.conversions + 1)
 
     def _require_full_precision(self) -> None:
         if self.form.dtype in (torch.float16, torch.bfloat16):
             raise ValueError(f"it follows a conversion to {self.form.dtype}; convert last")
+
+    def beats_torchvision(self, *, resizes: bool, saves_a_copy: bool) -> bool:
+        """Whether fusing pays for an image that is already decoded. One conversion alone is as fast as written."""
+        return resizes or self.conversions + saves_a_copy >= 2
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -145,12 +149,14 @@ class Run:
         encoding = Encoding.RGBX if self.form.container is Container.PIL else ENCODINGS[self.form.dtype]
         return Recipe(arithmetic, order, self.bicubic, self.gain, self.bias, encoding)
 
-    def apply(self, source: Source, allocate: Allocate | None = None) -> Any:
-        """Returns None, with torch's generator as it was, if the source is damaged or of a size that a step refuses."""
+    def apply(self, source: Source, allocate: Allocate | None = None, *, only_if_faster: bool = False) -> Any:
+        """Returns None, with the generator as it was, for a damaged source or a size that a step refuses."""
         geometry = lay_out(self.operations, source.height, source.width)
         if geometry is None:
             return None
-        if self.form.container is Container.PIL:
+        if only_if_faster and not self.beats_torchvision(resizes=geometry.resizes, saves_a_copy=allocate is not None):
+            result = None
+        elif self.form.container is Container.PIL:
             result = self._render_pil_image(source, geometry)
         else:
             result = self._render_tensor(source, geometry, allocate)

@@ -39,6 +39,11 @@ def extend(run: Run, step: Any) -> Run:
     return _STEPS[name](run, step, v2)
 
 
+def may_change_form(step: Any) -> bool:
+    """Whether a step that the kernel cannot take might return another type or dtype than it is given."""
+    return _identify(type(step))[0] in (None, "Lambda", "ToPILImage", "ToDtype", "ConvertImageDtype")
+
+
 def _identify(cls: type) -> tuple[str | None, bool]:
     """The name under which torchvision exports exactly this class, and whether it is of v2."""
     for module in (_V1, _V2):

@@ -123,10 +123,11 @@ def _safe_formats() -> list[str]:
 
 def _source_of(image: Any) -> Source:
     if isinstance(image, PIL.Image.Image):
+        image.load()
         return PillowSource(image if image.mode == "RGB" else image.convert("RGB"))
     if isinstance(image, np.ndarray):
         # torch takes neither read-only memory nor negative strides.
-        pixels = torch.from_numpy(np.require(image, requirements="CW"))
+        pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))
         pixels = pixels.permute(2, 0, 1) if pixels.ndim == 3 else pixels
     elif isinstance(image, torch.Tensor):
         pixels = image.detach().as_subclass(torch.Tensor).cpu()
