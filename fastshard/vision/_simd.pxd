@@ -27,7 +27,7 @@ cdef extern from *:
     #define EACH_LANE(f, k) FOUR_LANES(f, 0, k)
     #endif
 
-    typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
+    typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1)));
     typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
     typedef uint16_t shorts __attribute__((vector_size(2 * LANES), aligned(2)));
     typedef uint8_t octets __attribute__((vector_size(LANES), aligned(1)));
