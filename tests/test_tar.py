@@ -150,7 +150,9 @@ def test_agrees_with_gnu_tar_on_a_corpus(parse, request, tmp_path):
         names = [os.fsdecode(name) for name, line in zip(listing.splitlines(), kinds) if line[:1] in b"-C"]
         assert [name for name, _ in ours] == names, path
         (folder := tmp_path / path.stem).mkdir()
-        if names:
-            subprocess.run(["tar", "-xf", path, "-C", folder, "--no-wildcards", "--", *names], capture_output=True)
-        for name, data in dict(ours).items():
-            assert (folder / name).read_bytes() == data, (path, name)
+        command = ["tar", "-xf", path, "-C", folder, "--no-wildcards", "--", *dict(ours)]
+        if ours and subprocess.run(command, capture_output=True).returncode:
+            with tarfile.open(path) as archive:  # GNU tar cannot extract sparse data that is not in whole blocks
+                assert ours == [(info.name, archive.extractfile(info).read()) for info in archive if info.isreg()], path
+        else:
+            assert dict(ours) == {name: (folder / name).read_bytes() for name in names}, path

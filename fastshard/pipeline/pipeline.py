@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -49,13 +50,13 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         """Starts an epoch in this process, with the loader's batching if given."""
         if (info := get_worker_info()) is not None:
             return self.program(batcher).run(self.epoch_seed(self.epochs.claim_in_worker(info.id)))
-        return self._iterate_lazily(batcher)
+        return itertools.chain.from_iterable(self._start_lazily(batcher))
 
-    def _iterate_lazily(self, batcher: Batched | None) -> Iterator[Any]:
+    def _start_lazily(self, batcher: Batched | None) -> Iterator[Iterator[Any]]:
         # The epoch is taken at the first item, so an iterator that is never read changes nothing.
         epoch = self.epochs.value
         self.epochs.set(epoch + 1)
-        yield from self.program(batcher).run(self.epoch_seed(epoch))
+        yield self.program(batcher).run(self.epoch_seed(epoch))
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterator()

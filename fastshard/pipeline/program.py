@@ -23,7 +23,7 @@ from fastshard.pipeline.trace import current_trace, keyed, through_foreign
 
 # Stages that give the same samples whether or not they are restarted between passes over the data.
 _STREAMING = (SampleStage, Select, Shuffle, Batched, Unbatched, Unlisted)
-_DIRECT_CHUNK = 256
+_DIRECT_CHUNK = 1024
 
 
 def invoke(stage: Any, *source: Any) -> Iterator[Any]:

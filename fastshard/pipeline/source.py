@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -151,25 +152,19 @@ class ShardSource:
             )
 
     def samples(self, chunks: Iterable[Chunk]) -> Iterator[dict[str, Any]]:
+        return itertools.chain.from_iterable(self._readers(chunks))
+
+    def _readers(self, chunks: Iterable[Chunk]) -> Iterator[SampleReader]:
         losses = Losses(self.handler)
         trace = losses.trace
-        shards = OpenShards(self.urls, self.options)
-        reader = SampleReader(shards)
-        try:
+        with contextlib.closing(OpenShards(self.urls, self.options)) as shards:
+            reader = SampleReader(shards, trace, losses.survive)
             for chunk in chunks:
                 trace.repeated += chunk.repeated
                 trace.passes = chunk.passes
-                pending = shards.read(reader, chunk.references, chunk.errors)
-                while True:
-                    try:
-                        for sample in pending:
-                            trace.key = sample["__key__"]
-                            losses.passed = True
-                            yield sample
-                        break
-                    except Exception as error:
-                        trace.key = None
-                        if not losses.survive(error):
-                            return
-        finally:
-            shards.close()
+                shards.next_chunk(chunk.errors)
+                reader.start(chunk.references)
+                yield reader
+                losses.passed = reader.delivered
+                if reader.stopped:
+                    return

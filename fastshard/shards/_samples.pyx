@@ -161,20 +161,22 @@ def find_samples(Parser parser):
 
 
 cdef class SampleReader:
-    """Iterates over the samples of the references last given to `start`; it can go on after raising.
+    """Iterates over the samples of the references last given to `start`, leaving each one's key in `trace.key`.
 
     `shards.open(shard, stamp)` gives (fd, url). `shards.read_irregular` takes references of negative length.
+    `survive(error)` raises, or says whether to go on with the next sample.
     """
 
-    cdef object shards
+    cdef readonly bint delivered, stopped
+    cdef object shards, trace, survive, key
     cdef Parser parser
     cdef bytes references
     cdef Py_ssize_t next, count
     cdef int64_t shard
     cdef list raw_fields, fields
 
-    def __cinit__(self, shards):
-        self.shards = shards
+    def __cinit__(self, shards, trace, survive):
+        self.shards, self.trace, self.survive = shards, trace, survive
         self.parser = Parser(-1, "")
         self.raw_fields, self.fields = [b"/"] * MAX_FIELDS, [""] * MAX_FIELDS
 
@@ -186,13 +188,25 @@ cdef class SampleReader:
         return self
 
     def __next__(self):
-        if self.next == self.count:
-            raise StopIteration
-        cdef const Reference* reference = <const Reference*> PyBytes_AS_STRING(self.references) + self.next
-        self.next += 1
+        while self.next < self.count and not self.stopped:
+            self.next += 1
+            try:
+                sample = self._read(<const Reference*> PyBytes_AS_STRING(self.references) + self.next - 1)
+            except Exception as error:
+                self.trace.key = None
+                self.stopped = not self.survive(error)
+            else:
+                self.trace.key = self.key
+                self.delivered = True
+                return sample
+        raise StopIteration
+
+    cdef dict _read(self, const Reference* reference):
         if reference.length < 0:
             self.shard = -1
-            return self.shards.read_irregular(reference.shard, reference.offset, reference.length, reference.stamp)
+            sample = self.shards.read_irregular(reference.shard, reference.offset, reference.length, reference.stamp)
+            self.key = sample["__key__"]
+            return sample
         if reference.shard != self.shard:
             self.shard = -1
             fd, self.parser.url = self.shards.open(reference.shard, reference.stamp)
@@ -235,7 +249,8 @@ cdef class SampleReader:
             if size == 0:
                 continue
             if sample is None:
-                sample = {"__key__": decode_name(parser.name.data, size), "__url__": parser.url}
+                self.key = decode_name(parser.name.data, size)
+                sample = {"__key__": self.key, "__url__": parser.url}
             sample[self._field(index, parser.name.data + size + 1, parser.name.size - size - 1)] = parser.content()
             index = (index + 1) % MAX_FIELDS
         if sample is None or parser.data_offset + parser.size != reference.offset + reference.length:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastshard.errors import ShardError
-from fastshard.shards._samples import SampleReader
 from fastshard.shards.grouping import Group, ReadOptions, group_members
 from fastshard.shards.scan import UNREADABLE
 from fastshard.storage.files import open_file, read_range, stamp_of
@@ -28,14 +27,10 @@ class OpenShards:
         self._groups: dict[int, list[Group]] = {}
         self._errors: Mapping[int, Exception] = {}
 
-    def read(
-        self, reader: SampleReader, references: bytes, errors: Mapping[int, Exception]
-    ) -> Iterator[dict[str, Any]]:
-        """Points `reader` at rows of (shard, offset, length, stamp); `errors` holds what their scans raised."""
+    def next_chunk(self, errors: Mapping[int, Exception]) -> None:
+        """Has each shard checked anew. `errors` holds what the scans of this chunk's shards raised."""
         self._errors = errors
         self._checked.clear()
-        reader.start(references)
-        return reader
 
     def open(self, shard: int, stamp: int) -> tuple[int, str]:
         if shard in self._checked:

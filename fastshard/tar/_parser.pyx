@@ -1,10 +1,9 @@
 """Parses tar headers (v7, ustar, GNU, pax) from a file or a stream, without the GIL."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.exc cimport PyErr_SetFromErrno
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.errno cimport EINTR, errno
-from libc.stdint cimport INT64_MAX, int64_t, uint16_t
+from libc.errno cimport EINTR, ENOMEM, errno
+from libc.stdint cimport INT64_MAX, int64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memchr, memcmp, memcpy, memmove
 from posix.unistd cimport pread
@@ -12,6 +11,27 @@ from posix.unistd cimport pread
 import os
 
 from fastshard.errors import ShardError
+
+cdef extern from * nogil:
+    """
+    #ifdef __SSE2__
+    #include <emmintrin.h>
+    #endif
+    static inline int byte_sum(const char* block) {
+    #ifdef __SSE2__
+        __m128i zero = _mm_setzero_si128(), sums = zero;
+        #pragma GCC unroll 32
+        for (int i = 0; i < 32; i++)
+            sums = _mm_add_epi32(sums, _mm_sad_epu8(_mm_loadu_si128((const __m128i*) block + i), zero));
+        return _mm_cvtsi128_si32(sums) + _mm_cvtsi128_si32(_mm_srli_si128(sums, 8));
+    #else
+        int sum = 0;
+        for (int i = 0; i < 512; i++) sum += (unsigned char) block[i];
+        return sum;
+    #endif
+    }
+    """
+    int byte_sum(const char* block)
 
 cdef enum:
     BLOCK = 512
@@ -31,13 +51,18 @@ LOOKALIKES = {
 }
 
 
+# Whatever raises is a function of its own: one `with gil` block would make its function take the GIL on every return.
+cdef int raise_errno(int code) except -1 with gil:
+    raise MemoryError() if code == ENOMEM else OSError(code, os.strerror(code))
+
+
 cdef int reserve(Text* text, Py_ssize_t capacity) except -1 nogil:
     if capacity <= text.capacity:
         return 0
     capacity = max(capacity, 2 * text.capacity)
     cdef char* grown = <char*> realloc(text.data, capacity)
     if grown == NULL:
-        raise MemoryError()
+        raise_errno(ENOMEM)
     text.data, text.capacity = grown, capacity
     return 0
 
@@ -65,17 +90,6 @@ cdef inline Py_ssize_t terminated(const char* field, Py_ssize_t width) noexcept 
 
 cdef inline int64_t padded(int64_t size) noexcept nogil:
     return (size + BLOCK - 1) & ~<int64_t> (BLOCK - 1)
-
-
-cdef inline int64_t byte_sum(const char* block) noexcept nogil:
-    # Half a block cannot overflow 16 bits, which lets the compiler add in narrow lanes.
-    cdef const unsigned char* data = <const unsigned char*> block
-    cdef uint16_t low = 0, high = 0
-    cdef int i
-    for i in range(BLOCK // 2):
-        low += data[i]
-        high += data[i + BLOCK // 2]
-    return <int64_t> low + high
 
 
 cdef int64_t number(const char* field, int width) noexcept nogil:
@@ -138,6 +152,12 @@ cdef class Window:
         self.fd, self.end = fd, end
         self.start = self.buffer.size = 0
 
+    cdef int64_t _read_stream(self, char* target, int64_t size) except -1 with gil:
+        piece = bytes(self.stream.read(size))
+        size = min(len(piece), size)
+        memcpy(target, PyBytes_AS_STRING(piece), size)
+        return size
+
     cdef int64_t _read(self, char* target, int64_t offset, int64_t size) except -1 nogil:
         cdef int64_t done = 0, count
         size = min(size, self.end - offset)
@@ -147,13 +167,9 @@ cdef class Window:
                 if count < 0 and errno == EINTR:
                     continue
                 if count < 0:
-                    with gil:
-                        PyErr_SetFromErrno(OSError)
+                    raise_errno(errno)
             else:
-                with gil:
-                    piece = bytes(self.stream.read(size - done))
-                    count = min(len(piece), size - done)
-                    memcpy(target + done, PyBytes_AS_STRING(piece), count)
+                count = self._read_stream(target + done, size - done)
             if count == 0:
                 self.end = offset + done
                 break
@@ -252,6 +268,9 @@ cdef class Parser:
     cdef int fail(self, int64_t offset, str cause) except -1:
         raise ShardError(self.url, offset, cause)
 
+    cdef int damaged(self, int64_t offset, const char* cause) except -1 with gil:
+        return self.fail(offset, f"{cause.decode()} {REMEDY}")
+
     cdef int _fail_cut(self) except -1:
         name = decode_name(self.name.data, self.name.size)
         present = self.window.end - self.data_offset
@@ -278,19 +297,21 @@ cdef class Parser:
             return 1
         if blank and zeros >= 2:
             return 0
-        with gil:
-            if not blank:
-                self.fail(self.position - BLOCK, f"a header is all zeros. {REMEDY}")
-            if self.window.end == 0:
-                self.fail(0, f"the file is empty. {REMEDY}")
-            if self.window.end < self.data_offset + self.size:
-                self._fail_cut()
-            if self.require_end:
-                self.fail(
-                    self.window.end,
-                    "the shard stops without tar's end marker, so it was probably cut short. Copy it again, "
-                    "or pass require_end=False if its writer omits the marker.",
-                )
+        if not blank:
+            self.damaged(self.position - BLOCK, b"a header is all zeros.")
+        return self._check_unmarked_end()
+
+    cdef int _check_unmarked_end(self) except -1 with gil:
+        if self.window.end == 0:
+            self.damaged(0, b"the file is empty.")
+        if self.window.end < self.data_offset + self.size:
+            self._fail_cut()
+        if self.require_end:
+            self.fail(
+                self.window.end,
+                "the shard stops without tar's end marker, so it was probably cut short. Copy it again, "
+                "or pass require_end=False if its writer omits the marker.",
+            )
         return 0
 
     cdef const char* _header(self, int64_t offset) except NULL nogil:
@@ -298,20 +319,21 @@ cdef class Parser:
         cdef int64_t before = offset - self.offset
         cdef int64_t available = self.window.load(self.offset, before + BLOCK) - before
         cdef const char* block = self.window.buffer.data + offset - self.window.start
-        if available >= BLOCK and checksum_holds(block):
-            return block
-        with gil:
-            if offset == 0:
-                opening = block[:min(available, BLOCK)].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-                for prefix, cause in LOOKALIKES.items():
-                    if opening.startswith(prefix):
-                        self.fail(0, cause)
-                if available >= BLOCK:
-                    self.fail(0, f"this is not a tar file, or its first header is damaged. {REMEDY}")
-            if available < BLOCK:
-                self.fail(self.window.end, f"the shard ends inside a header. {REMEDY}")
-            self.fail(offset, f"a header's checksum is wrong. {REMEDY}")
-        return NULL
+        if available < BLOCK or not checksum_holds(block):
+            self._fail_header(offset, block, available)
+        return block
+
+    cdef int _fail_header(self, int64_t offset, const char* block, int64_t available) except -1 with gil:
+        if offset == 0:
+            opening = block[:min(available, BLOCK)].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+            for prefix, cause in LOOKALIKES.items():
+                if opening.startswith(prefix):
+                    self.fail(0, cause)
+            if available >= BLOCK:
+                self.damaged(0, b"this is not a tar file, or its first header is damaged.")
+        if available < BLOCK:
+            self.damaged(self.window.end, b"the shard ends inside a header.")
+        return self.damaged(offset, b"a header's checksum is wrong.")
 
     cdef int _read_pax(self, const char* records, int64_t size, int64_t* data_size) except -1 nogil:
         cdef const char* end = records + size
@@ -326,8 +348,7 @@ cdef class Parser:
             if 0 < length <= end - records and key < records + length and records[length - 1] == c'\n':
                 value = <const char*> memchr(key, c'=', records + length - key)
             if value == NULL:
-                with gil:
-                    self.fail(self.offset, f"a pax header is malformed. {REMEDY}")
+                self.damaged(self.offset, b"a pax header is malformed.")
             key += 1
             key_size = value - key
             value += 1
@@ -345,8 +366,7 @@ cdef class Parser:
             elif equals(key, key_size, b"size", 4) and value_size:
                 data_size[0] = decimal(value, value_size)
                 if data_size[0] < 0:
-                    with gil:
-                        self.fail(self.offset, f"a pax header's size is not a number. {REMEDY}")
+                    self.damaged(self.offset, b"a pax header's size is not a number.")
         return 0
 
     cdef int advance(self) except -1 nogil:
@@ -362,17 +382,14 @@ cdef class Parser:
             header = self._header(at)
             flag, size = header[156], number(header + 124, 12)
             if size < 0 and pax_size < 0:
-                with gil:
-                    self.fail(at, f"a header's size is not a number. {REMEDY}")
+                self.damaged(at, b"a header's size is not a number.")
             at += BLOCK
             if flag not in b"xXgLK":
                 break
             if size < 0 or at + size - self.offset > MAX_EXTENSION:
-                with gil:
-                    self.fail(self.offset, f"a member's name and pax headers exceed the limit of 16 MiB. {REMEDY}")
+                self.damaged(self.offset, b"a member's name and pax headers exceed the limit of 16 MiB.")
             if self.window.load(self.offset, at + size - self.offset) < at + size - self.offset:
-                with gil:
-                    self.fail(self.window.end, f"the shard ends inside a header. {REMEDY}")
+                self.damaged(self.window.end, b"the shard ends inside a header.")
             header = self.window.buffer.data + at - self.window.start
             if flag == c'L':
                 assign(&self.name, header, terminated(header, size))
@@ -400,8 +417,7 @@ cdef class Parser:
         elif flag in b"3456ADEINV" or (self.name.size and self.name.data[self.name.size - 1] == c'/'):
             self.kind = OTHER
         elif flag == c'M':
-            with gil:
-                self.fail(self.offset, "this is a later volume of a multi-volume archive. Repack it as plain shards.")
+            self.damaged(self.offset, b"this continues a multi-volume archive, which is not supported.")
         elif flag == c'S':
             self.kind = SPARSE
             flag = header[482]
@@ -409,8 +425,7 @@ cdef class Parser:
                 at += BLOCK
                 span = at - self.offset
                 if span > MAX_EXTENSION or self.window.load(self.offset, span) < span:
-                    with gil:
-                        self.fail(self.offset, f"a sparse member's map is cut or too long. {REMEDY}")
+                    self.damaged(self.offset, b"a sparse member's map is cut or too long.")
                 flag = self.window.buffer.data[at - self.window.start - 8]
         if flag == c'5' or (flag == c'1' and pax_size < 0):
             size = 0
