@@ -13,7 +13,7 @@ import torch
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from benchmarks import data, datasets
+from benchmarks import data, datasets, readers
 from benchmarks.contenders import Library
 from benchmarks.job import Job
 
@@ -52,6 +52,17 @@ def pipeline(lib: Library, job: Job) -> Iterable:
     return lib.WebLoader(dataset, batch_size=None, num_workers=job.workers)
 
 
+def open_clip(lib: Library, job: Job) -> Iterable:
+    readers.stand_in(job.contender)
+    return _Columns(readers.open_clip_loader(_shards(job), job.samples, 64, job.workers, AUGMENT, train=True))
+
+
+def timm(lib: Library, job: Job) -> Iterable:
+    readers.stand_in(job.contender)
+    dataset = readers.timm_dataset(_shards(job), job.samples, 64, AUGMENT, train=True)
+    return torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=job.workers)
+
+
 def raw(lib: Library, job: Job) -> Iterable:
     return lib.WebDataset(_shards(job), shardshuffle=False)
 
@@ -87,6 +98,16 @@ def tokens(lib: Library, job: Job) -> Iterable:
 
 def iterable(lib: Library, job: Job) -> Iterable:
     return lib.DataLoader(datasets.Streamed(_random_tensors(job.samples, 16)), batch_size=64, num_workers=job.workers)
+
+
+class _Columns:
+    """open_clip's batches as (images, labels)."""
+
+    def __init__(self, loader: Iterable) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator:
+        return ((batch["image"], batch["text"][:, 0]) for batch in self.loader)
 
 
 class _Writing:

@@ -79,6 +79,8 @@ GROUPS = {
                  SMALL),
         Workload("torch-loader", "WebDataset under torch's own DataLoader, 160 px", "training", 12_288, NEVER_SLOWER,
                  SMALL, options={"torch_loader": True}),
+        Workload("open-clip", "open_clip's training reader, 160 px", "open_clip", 8192, NEVER_SLOWER, SMALL),
+        Workload("timm", "timm's training reader under torch's DataLoader, 160 px", "timm", 8192, NEVER_SLOWER, SMALL),
     ],
 }
 # fmt: on

@@ -1,24 +1,88 @@
-from .codecs import Continue as Continue
-from .codecs import Decoder as Decoder
-from .codecs import gzfilter as gzfilter
-from .codecs import handle_extension as handle_extension
-from .codecs import imagehandler as imagehandler
-from .errors import DecodingError as DecodingError
-from .errors import ShardError as ShardError
-from .errors import WorkerError as WorkerError
+from . import (
+    autodecode as autodecode,
+    compat as compat,
+    filters as filters,
+    handlers as handlers,
+    shardlists as shardlists,
+    tariterators as tariterators,
+    tenbin as tenbin,
+    utils as utils,
+    writer as writer,
+)
+from .codecs import (
+    Continue as Continue,
+    Decoder as Decoder,
+    gzfilter as gzfilter,
+    handle_extension as handle_extension,
+    imagehandler as imagehandler,
+    numpy_dumps as numpy_dumps,
+    torch_audio as torch_audio,
+    torch_dumps as torch_dumps,
+    torch_loads as torch_loads,
+    torch_video as torch_video,
+)
+from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
+from .filters import (
+    Cached as Cached,
+    associate as associate,
+    batched as batched,
+    decode as decode,
+    detshuffle as detshuffle,
+    extract_keys as extract_keys,
+    getfirst as getfirst,
+    info as info,
+    listed as listed,
+    map as map,
+    map_dict as map_dict,
+    map_tuple as map_tuple,
+    pipelinefilter as pipelinefilter,
+    rename as rename,
+    rename_keys as rename_keys,
+    rsample as rsample,
+    select as select,
+    shuffle as shuffle,
+    slice as slice,
+    to_tuple as to_tuple,
+    transform_with as transform_with,
+    unbatched as unbatched,
+    unlisted as unlisted,
+    xdecode as xdecode,
+)
+from .gopen import gopen as gopen, gopen_schemes as gopen_schemes
+from .handlers import (
+    ignore_and_continue as ignore_and_continue,
+    ignore_and_stop as ignore_and_stop,
+    reraise_exception as reraise_exception,
+    warn_and_continue as warn_and_continue,
+    warn_and_stop as warn_and_stop,
+)
 from .loader.dataloader import DataLoader as DataLoader
+from .loader.webloader import WebLoader as WebLoader
+from .pipeline.combining import (
+    FluidWrapper as FluidWrapper,
+    MockDataset as MockDataset,
+    RandomMix as RandomMix,
+    RoundRobin as RoundRobin,
+    repeatedly as repeatedly,
+    with_epoch as with_epoch,
+    with_length as with_length,
+)
 from .pipeline.dataset import WebDataset as WebDataset
-from .pipeline.handlers import ignore_and_continue as ignore_and_continue
-from .pipeline.handlers import ignore_and_stop as ignore_and_stop
-from .pipeline.handlers import reraise_exception as reraise_exception
-from .pipeline.handlers import warn_and_continue as warn_and_continue
-from .pipeline.handlers import warn_and_stop as warn_and_stop
+from .pipeline.fluent import FluidInterface as FluidInterface
 from .pipeline.pipeline import DataPipeline as DataPipeline
-from .pipeline.splitting import single_node_only as single_node_only
-from .pipeline.splitting import split_by_node as split_by_node
-from .pipeline.splitting import split_by_worker as split_by_worker
-from .shards.writer import ShardWriter as ShardWriter
-from .shards.writer import TarWriter as TarWriter
+from .pipeline.stage import PipelineStage as PipelineStage
+from .shardlists import (
+    ResampledShards as ResampledShards,
+    SimpleShardList as SimpleShardList,
+    non_empty as non_empty,
+    resampled as resampled,
+    shardspec as shardspec,
+    single_node_only as single_node_only,
+    split_by_node as split_by_node,
+    split_by_worker as split_by_worker,
+)
+from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
+from .tariterators import tarfile_samples as tarfile_samples, tarfile_to_samples as tarfile_to_samples
 from .vision.transform import ImageTransform as ImageTransform
 
 __version__: str

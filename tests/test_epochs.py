@@ -1,8 +1,11 @@
 """Order and exactly-once delivery of a WebDataset, under our loader and torch's."""
 
 import itertools
+import multiprocessing
 import pickle
+import queue
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 from shardlib import make_shards
 
 import fastshard
+import fastshard.pipeline.handlers
 from fastshard import DataLoader, WebDataset
 
 ALL = list(range(203))
@@ -140,7 +144,7 @@ def test_with_epoch_yields_that_many_items_in_each_worker(shards, workers):
     got = flat(loader)
     assert len(got) == 250 * max(1, workers)
     assert sorted(got[:203]) == ALL
-    assert loader.stats.repeated >= len(got) - 203
+    assert loader.stats.repeated == len(got) - 203
 
 
 def test_resampled_is_endless_and_reproducible(shards):
@@ -197,3 +201,51 @@ def test_keys_are_unknown_rather_than_wrong_after_a_reordering_stage(shards):
     loader = DataLoader(labelled(shards).compose(lambda samples: reversed(list(samples))), batch_size=4)
     next(iter(loader))
     assert loader.last_keys == [None] * 4
+
+
+@pytest.mark.parametrize("batch_size", [None, 64])
+@pytest.mark.parametrize("in_order", [True, False])
+def test_with_epoch_repeats_nothing_while_samples_are_left(shards, batch_size, in_order):
+    loader = DataLoader(labelled(shards).with_epoch(100), batch_size, num_workers=2, in_order=in_order)
+    assert len(set(flat(loader))) == 200
+    assert (loader.stats.samples, loader.stats.repeated) == (200, 0)
+
+
+def test_a_worker_that_gets_no_wanted_samples_does_not_end_the_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(fastshard.pipeline.handlers, "HOPELESS_LOSSES", 10)
+    dataset = WebDataset(make_shards(tmp_path, [256])).decode().to_tuple("cls").select(lambda sample: sample[0] < 30)
+    assert len(flat(DataLoader(dataset.with_epoch(320), batch_size=32, num_workers=2))) == 640
+
+
+def read_ahead(samples):
+    ready = queue.Queue(8)
+    threading.Thread(target=lambda: [*map(ready.put, samples), ready.put(None)], daemon=True).start()
+    return iter(ready.get, None)
+
+
+def test_a_stage_may_read_its_source_in_a_thread(shards):
+    loader = DataLoader(labelled(shards).compose(read_ahead), batch_size=8, num_workers=2, persistent_workers=True)
+    for _ in range(3):
+        next(iter(loader))
+        assert sorted(flat(loader)) == ALL
+
+
+def test_a_collate_fn_without_batching_is_seeded(shards):
+    def draws(workers):
+        dataset = labelled(shards).batched(50)
+        return flat(DataLoader(dataset, None, num_workers=workers, collate_fn=lambda _: (torch.rand(1),)))
+
+    assert draws(0) == draws(1) == draws(2)
+
+
+def test_a_forked_rank_counts_its_own_epochs(shards):
+    dataset = labelled(shards)
+    (child := multiprocessing.get_context("fork").Process(target=list, args=(dataset,))).start()
+    child.join(60)
+    assert child.exitcode == 0 and flat(dataset) == flat(labelled(shards))
+
+
+def test_an_error_without_workers_names_the_sample(shards):
+    with pytest.raises(KeyError) as caught:
+        list(DataLoader(labelled(shards).map_tuple(refuse)))
+    assert caught.value.__notes__ == ["Raised at sample '000100'"]

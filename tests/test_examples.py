@@ -36,3 +36,22 @@ def test_writing_does_not_import_torch(tmp_path):
         print("torch" in sys.modules)
     """
     assert run_script(tmp_path, source, tmp_path / "a.tar").strip() == "False"
+
+
+def test_packing_reads_everything_back():
+    assert run_example("packing.py").count(": 10 samples") == 5
+
+
+def test_custom_decoder():
+    assert run_example("custom_decoder.py") == "two cars [[0.0, 0.0, 4.0, 4.0], [2.0, 2.0, 8.0, 9.0]]\n"
+
+
+def test_image_and_mask_stay_aligned():
+    agreement = [int(share) for share in re.findall(r"(\d+)%", run_example("image_and_mask.py"))]
+    assert len(agreement) == 2 and min(agreement) >= 97
+
+
+def test_every_shuffle_shows_all_57_samples_in_its_own_order():
+    orders = [re.findall(r"[a-f]\d\d", part) for part in run_example("shuffling.py").split(":")[1:]]
+    assert len(orders[0]) == 57 and len(set(map(tuple, orders))) == 5
+    assert all(sorted(order) == orders[0] for order in orders)

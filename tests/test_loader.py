@@ -1,5 +1,6 @@
 """What our DataLoader adds to torch's: the shuffle buffer, statistics and device transfer."""
 
+import collections
 import time
 
 import pytest
@@ -96,3 +97,36 @@ def test_batches_are_pinned(workers):
 def test_pin_memory_without_an_accelerator_warns_as_torch_does():
     with pytest.warns(UserWarning, match="no accelerator"):
         assert len(list(DataLoader(range(3), pin_memory=True))) == 3
+
+
+def test_an_error_does_not_empty_the_shuffle_buffer():
+    class Flawed(data.IterableDataset):
+        def __iter__(self):
+            return map(lambda n: n if n != 40 else 1 / 0, range(100))  # noqa: C417
+
+    iterator, seen, errors = iter(DataLoader(Flawed(), batch_size=None, shuffle_buffer=30)), [], 0
+    for _ in range(100):
+        try:
+            seen.append(next(iterator))
+        except ZeroDivisionError:
+            errors += 1
+    assert (errors, sorted(seen)) == (1, [n for n in range(100) if n != 40])
+
+
+def test_a_subclass_keeps_its_own_device_and_stats():
+    class Mine(DataLoader):
+        def __init__(self):
+            self.device = "meta"
+            super().__init__(range(2))
+            self.stats = {}
+
+    loader = Mine()
+    assert (loader.device, loader.stats, [batch.device.type for batch in loader]) == ("meta", {}, ["cpu"] * 2)
+
+
+def test_any_mapping_and_packed_sequences_reach_the_device():
+    def collate(_):
+        return collections.UserDict(x=torch.ones(1), packed=torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))
+
+    (batch,) = DataLoader(range(1), collate_fn=collate, device="meta")
+    assert batch["x"].is_meta and batch["packed"].data.is_meta

@@ -5,8 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy.stats import chisquare
 
 from fastshard.order._shuffle import Generator, mix_seed, shuffled
@@ -65,6 +64,6 @@ def test_shards_are_opened_only_when_needed():
 @pytest.mark.parametrize("size", [None, 7])
 def test_chunks_do_not_depend_on_blocks(size):
     rows = np.random.default_rng(0).integers(0, 100_000, (500, 5))
-    cuts = [[chunk.tolist() for chunk in chunked(np.array_split(rows, parts), size)] for parts in (1, 3, 200)]
+    cuts = [[chunk.tolist() for chunk in chunked(np.array_split(rows, parts), lambda: size)] for parts in (1, 3, 200)]
     assert cuts[0] == cuts[1] == cuts[2]
     assert list(itertools.chain(*cuts[0])) == rows.tolist()

@@ -304,3 +304,28 @@ def test_out_of_order_delivery_passes_a_held_worker():
         if len(seen) == 10:
             release.set()
     assert seen[10:] == [1, 3] and sorted(seen) == list(range(12))
+
+
+def test_a_batch_that_the_dataset_keeps_is_not_the_users():
+    class Refilling(data.IterableDataset):
+        def __iter__(self):
+            buffer = data.default_collate([torch.zeros(20_000)] * 2)
+            return (buffer.fill_(value) for value in range(5))
+
+    assert [int(batch.max()) for batch in list(DataLoader(Refilling(), None, num_workers=1))] == list(range(5))
+
+
+def test_an_index_that_is_a_view_travels_without_its_tensor():
+    loader = DataLoader(
+        Items(0, lambda index: index.untyped_storage().nbytes()), sampler=torch.arange(9999), num_workers=1
+    )
+    assert next(iter(loader)) == 8
+
+
+def test_persistent_workers_stay_in_step_after_an_unpicklable_index():
+    indices = [0, threading.Lock(), 2]
+    loader = DataLoader(range(3), sampler=indices, num_workers=1, persistent_workers=True, prefetch_factor=1)
+    with pytest.raises(TypeError, match="pickle"):
+        list(loader)
+    indices[1] = 1
+    assert list(loader) == [0, 1, 2]

@@ -6,8 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torchvision import transforms as v1
-from torchvision import tv_tensors
+from torchvision import transforms as v1, tv_tensors
 from torchvision.transforms import v2
 from vision_reference import MEAN, SPECS, STD, Slot, check_call, check_jpeg, decode, encode, picture, seeded
 

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 from vision_reference import FLOAT_NOISE, MEAN, SPECS, STD, Slot, check_call, check_jpeg, decode, encode, picture

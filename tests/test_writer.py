@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from fastshard.shards.writer import ShardWriter, TarWriter
 from fastshard.storage import publish

@@ -120,10 +120,11 @@ class Decoder:
     def _plan(self, fields: tuple[str, ...]) -> list[tuple[str, Decode]]:
         if len(self._steps) >= _MAX_LAYOUTS:
             self._steps.clear()
-        steps = self._steps[fields] = [(field, decode) for field in fields if (decode := self._decoder_for(field))]
+        steps = self._steps[fields] = [(field, decode) for field in fields if (decode := self.function_for(field))]
         return steps
 
-    def _decoder_for(self, field: str) -> Decode | None:
+    def function_for(self, field: str) -> Decode | None:
+        """Returns the function of bytes that decodes `field`, or None if it stays as it is."""
         if field.startswith("__"):
             return None if field in ("__key__", "__url__") else _metadata_loads
         position = self._first_handler(field)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from fastshard.codecs.table import Encode, default_handlers, extension_of
 
 Encoder = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 EncoderSpec = bool | Mapping[str, Encode] | Callable[[Any], Mapping[str, Any]] | None
+_BINARY_IMAGES = frozenset({"jpg", "jpeg", "png", "webp", "tif", "tiff"})
 
 
 def encode_based_on_extension1(data: Any, tname: str, handlers: Mapping[str, Encode]) -> Any:
@@ -32,6 +34,8 @@ def encode_based_on_extension(sample: Mapping[str, Any], handlers: Mapping[str, 
         try:
             if type(value) is bytes:
                 pass
+            elif isinstance(value, (str, os.PathLike)) and extension in _BINARY_IMAGES:
+                raise ValueError(f"{os.fspath(value)!r:.80} is no image; to store a file, pass Path(name).read_bytes()")
             elif isinstance(value, str):
                 value = value.encode()
             elif isinstance(value, (bytes, bytearray, memoryview)):

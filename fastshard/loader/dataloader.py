@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.utils.data
@@ -13,10 +13,21 @@ from fastshard.loader import mapstyle
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.stats import Progress, Stats, unpack_keys
 from fastshard.loader.work import Kind, Work
-from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.pipeline.batching import Batched
+from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
 from fastshard.pool.collate import default_collate, faster
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Reading(Generic[T_co]):
+    """Like `property`, but a subclass may still assign an attribute of that name for itself."""
+
+    def __init__(self, read: Callable[[Any], T_co]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T_co:
+        return self._read(instance) if instance is not None else cast(T_co, self)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -53,6 +64,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         shuffle_buffer: int = 0,
         device: torch.device | str | int | None = None,
     ) -> None:
+        if shuffle and isinstance(dataset, DataPipeline):
+            raise ValueError("shuffle=True is for map-style datasets; use WebDataset(shardshuffle=True).shuffle(1000)")
         super().__init__(
             dataset,
             batch_size,
@@ -80,15 +93,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             raise ValueError(f"device={device!r} needs a GPU, and torch finds none")
         self.fuse = fuse
         self.shuffle_buffer = shuffle_buffer
-        self.device = device
+        # Not `device`: subclasses of torch's loader often have an attribute of their own by that name.
+        self._target_device = None if device is None else torch.device(device)
         self._progress = Progress()
 
-    @property
+    @_Reading
     def stats(self) -> Stats:
         """Counts and timings of the latest epoch."""
         return self._progress.stats
 
-    @property
+    @_Reading
     def last_keys(self) -> list[Any]:
         """The keys, or a map-style dataset's indices, of the samples in the batch just delivered."""
         return unpack_keys(self._progress.keys)
@@ -103,6 +117,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             lines += mapstyle.describe(work.dataset, stacks, self.fuse)
         elif iterates_as_built(work.dataset):
             lines += work.program().describe(self.fuse)
+            if work.batching and any(isinstance(stage, Batched) for stage in work.dataset.pipeline[-1:]):
+                lines.append("the dataset's batches are batched again; pass batch_size=None unless you mean that")
         if self.shuffle_buffer:
             lines.append(f"all workers' samples are mixed in a reservoir of {self.shuffle_buffer} before collation")
         if not self.fuse:

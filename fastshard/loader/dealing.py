@@ -7,12 +7,14 @@ exchange is the same whatever the timing.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from fastshard.loader.protocol import Begin, Delivery, Finish, State
 from fastshard.loader.stats import PackedKeys, Stats
+from fastshard.pipeline.program import Program
 from fastshard.pool.failure import Failure
 from fastshard.pool.pool import Pool
 
@@ -101,7 +103,7 @@ class Dealer:
         task = self._sent[worker].popleft()
         self._stats.worker_seconds += busy_seconds
         self._stats.add_losses(*losses)
-        if type(extra) is Failure:
+        if type(extra) is Failure and state != State.HOPELESS:
             self._error = extra.exception()
         if state == State.STOPPED:
             self._stop()
@@ -133,22 +135,44 @@ class Dealer:
 class PlanDealer(Dealer):
     """Deals chunks. When they run out, the worker with the last one closes the epoch with the others' leftovers."""
 
-    def start(self, prefetch: int) -> None:
+    def start_plan(self, program: Program, prefetch: int) -> None:
+        self._chunking = program.chunking()
+        self._wanted = wanted = [self._chunking.size]
+        self._tasks = enumerate(program.chunks(self._begin.seed, lambda: wanted[0]))
+        self._dealt: list[float] = [0] * self._pool.size
         self._live: dict[int, None] = {}  # in the order of their latest chunks
+        self._hopeless: set[int] = set()
         self._leftovers: list[bytes] = []
         self._finishing = False
-        super().start(prefetch)
+        for _ in range(prefetch):
+            for worker in range(self._pool.size):
+                self._send_chunk(worker)
+
+    def _send_chunk(self, worker: int) -> bool:
+        if self._finishing or self._dealt[worker] == self._chunking.owed:
+            return False
+        self._wanted[0] = self._chunking.size_after(self._dealt[worker])
+        if (task := self._next_task()) is _EXHAUSTED:
+            return False
+        self._dealt[worker] += task[1].samples
+        self._live.pop(worker, None)
+        self._live[worker] = None
+        self._send(worker, (task[0], tuple(task[1])))
+        return True
 
     def _deal(self, worker: int, state: int, backlog: int, extra: Any) -> None:
+        starved = state in (State.STARVED, State.HOPELESS)
+        (self._hopeless.add if state == State.HOPELESS else self._hopeless.discard)(worker)
+        if starved and self._chunking.size is not None and not self._sent[worker]:
+            self._dealt[worker] = math.inf  # stages drop or hold samples, so the limit says nothing about its needs
         if state == State.ENDED:
             self._live.pop(worker, None)
             if extra is not None:
                 self._leftovers.append(extra)
-        elif backlog < MAX_BACKLOG and not self._finishing and (task := self._next_task()) is not _EXHAUSTED:
-            self._live.pop(worker, None)
-            self._live[worker] = None
-            self._send(worker, task)
-        elif state != State.STARVED:
+        elif state == State.HOPELESS and self._hopeless.issuperset(self._live):
+            self._error = extra.exception()
+            self._stop()
+        elif not (backlog < MAX_BACKLOG and self._send_chunk(worker)) and not starved:
             self._send(worker, None)
 
     def _wind_up(self) -> None:

@@ -21,8 +21,9 @@ from fastshard.loader.protocol import Begin, Delivery
 from fastshard.loader.serving import Job
 from fastshard.loader.stats import Progress, Stats
 from fastshard.loader.transfer import Transfer
-from fastshard.loader.work import Kind, unchanged
+from fastshard.loader.work import Kind
 from fastshard.order._shuffle import mix_seed
+from fastshard.pipeline.stage import identity
 from fastshard.pool import arena
 from fastshard.pool.pool import Pool
 
@@ -50,10 +51,10 @@ class LoaderIterator(_BaseDataLoaderIter):
         )
         # With a shuffle buffer, samples arrive in plain lists and are collated after it.
         self._fetching = (
-            dataclasses.replace(work, collate_fn=unchanged, drop_last=False) if self._shuffle_buffer else work
+            dataclasses.replace(work, collate_fn=identity, drop_last=False) if self._shuffle_buffer else work
         )
         self._program = self._fetching.program() if work.kind is Kind.PLANNED else None
-        device = None if loader.device is None else torch.device(loader.device)
+        device = loader._target_device
         self._transfer = Transfer(self._pin_memory, device) if self._pin_memory or device is not None else None
         self._pool: Pool | None = None
         self._dealer: Dealer | None = None
@@ -112,12 +113,20 @@ class LoaderIterator(_BaseDataLoaderIter):
             self._dealer = None
 
     def _start_dealing(self, pool: Pool, seed: int, stats: Stats) -> Dealer:
-        kind, tasks = Dealer, self._sampler_iter if self._work.kind is Kind.SAMPLED else itertools.repeat(None)
-        if self._program is not None:
-            kind, tasks = PlanDealer, enumerate(map(tuple, self._program.chunks(seed, self._program.chunking()[0])))
-        begin = Begin(seed, self._shared_seed)
-        dealer = kind(pool, begin, tasks, stats, self._work.batching, self._in_order, self._timeout)
-        dealer.start(self._prefetch or 0)
+        tasks = self._sampler_iter if self._work.kind is Kind.SAMPLED else itertools.repeat(None)
+        arguments = (
+            pool,
+            Begin(seed, self._shared_seed),
+            tasks,
+            stats,
+            self._work.batching,
+            self._in_order,
+            self._timeout,
+        )
+        if self._program is None:
+            (dealer := Dealer(*arguments)).start(self._prefetch or 0)
+        else:
+            (dealer := PlanDealer(*arguments)).start_plan(self._program, self._prefetch or 0)
         return dealer
 
     def _claim_epoch(self) -> None:
@@ -155,6 +164,8 @@ class LoaderIterator(_BaseDataLoaderIter):
         stats.updated = now = perf_counter()
         stats.wait_seconds += now - started
         return batch
+
+    _next_data = _deliver
 
     def _end_epoch(self) -> None:
         if self._next is _ended:

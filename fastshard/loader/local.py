@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fastshard.errors import WorkerError, add_note, stray_stop
 from fastshard.loader.dealing import batch_length
 from fastshard.loader.mapstyle import index_arrays
 from fastshard.loader.protocol import Delivery
@@ -15,14 +16,20 @@ from fastshard.loader.work import Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.flow import shuffle_items
-from fastshard.pipeline.source import Chunk
+from fastshard.pipeline.reading import Chunk
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 
 Next = Callable[[], Delivery]
+_MAX_HELD_ERRORS = 100
+
+
+def _name_sample(error: Exception, trace: Trace) -> None:
+    if trace.key is not None and not any("at sample" in note for note in getattr(error, "__notes__", ())):
+        add_note(error, f"Raised at sample {trace.key!r:.500}")
 
 
 def sampled(work: Work, sampler: Any, indices: Iterator[Any]) -> Next:
-    fetcher = work.map_fetcher(Trace(work.fuse))
+    fetcher = work.map_fetcher(trace := Trace(work.fuse))
     fetch, batching = fetcher.fetch, work.batching
     if fetcher.gathers:
         indices = index_arrays(sampler) or indices
@@ -32,13 +39,19 @@ def sampled(work: Work, sampler: Any, indices: Iterator[Any]) -> Next:
         try:
             item = fetch(index)
         except StopIteration as error:
-            raise RuntimeError("the dataset raised StopIteration, which would end the epoch early") from error
+            raise stray_stop() from error
+        except Exception as error:
+            _name_sample(error, trace)
+            raise
         return item, index if batching or type(index) is list else [index], batch_length(index, batching)
 
     return deliver
 
 
-def _traced(start: Callable[[Trace], Callable[[], Any]], fuse: bool, stats: Stats, scope: Any = None) -> Next:
+def traced(
+    start: Callable[[Trace], Callable[[], Any]], fuse: bool, count: Callable[..., None], scope: Any = None
+) -> Next:
+    """Runs what `start` returns under a trace of its own, inside `scope`, and passes its losses to `count`."""
     trace = Trace(fuse)
     scope = scope or contextlib.nullcontext()
     token = active_trace.set(trace)
@@ -52,10 +65,13 @@ def _traced(start: Callable[[Trace], Callable[[], Any]], fuse: bool, stats: Stat
         try:
             with scope:
                 item = fetch()
+        except Exception as error:
+            _name_sample(error, trace)
+            raise
         finally:
             active_trace.reset(token)
             if trace.skipped or trace.repeated:
-                stats.add_losses(*trace.take_counts())
+                count(*trace.take_counts())
         key = trace.key
         return (item, key, count_samples(key)) if type(key) is list else (item, [key], 1)
 
@@ -63,31 +79,47 @@ def _traced(start: Callable[[Trace], Callable[[], Any]], fuse: bool, stats: Stat
 
 
 def whole(work: Work, stats: Stats) -> Next:
-    return _traced(work.whole_fetcher, work.fuse, stats)
+    return traced(work.whole_fetcher, work.fuse, stats.add_losses)
 
 
 def planned(work: Work, seed: int, stats: Stats) -> Next:
     program = work.program()
-    seeded = program.runs_user_code
+    chunking = program.chunking()
+    generators = OwnGenerators() if work.runs_user_code(program) else None
 
     def chunks() -> Iterator[Chunk]:
-        for number, chunk in enumerate(program.chunks(seed, program.chunking()[0])):
-            if seeded:
+        dealt = [0]
+        for number, chunk in enumerate(program.chunks(seed, lambda: chunking.size_after(dealt[0]))):
+            dealt[0] += chunk.samples
+            if generators is not None and generators.active:
                 reseed(mix_seed(seed, number))
             yield chunk
 
-    def start(trace: Trace) -> Callable[[], Any]:
-        return map(work.converter(), program.run_chunks(chunks(), seed)).__next__
-
-    return _traced(start, work.fuse, stats, OwnGenerators() if seeded else None)
+    return traced(
+        lambda _: work.converted(program.run_chunks(chunks(), seed)).__next__, work.fuse, stats.add_losses, generators
+    )
 
 
 def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
     """Shuffles the uncollated samples that `source` delivers, and collates them as `work` says."""
+    errors: list[Exception] = []
+
+    def deliveries() -> Iterator[Delivery]:
+        # Raised through the reservoir, an error would take all that it holds along.
+        while len(errors) < _MAX_HELD_ERRORS:
+            try:
+                yield source()
+            except StopIteration:
+                return
+            except WorkerError:
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
 
     def start(trace: Trace) -> Callable[[], Any]:
         def samples() -> Iterator[Any]:
-            for item, keys, _ in iter(source, None):
+            for item, keys, _ in deliveries():
                 keys = unpack_keys(keys)
                 if work.batching:
                     for sample, trace.key in zip(item, keys):
@@ -97,7 +129,16 @@ def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
                     yield item
 
         items = shuffle_items(samples(), size, size, seed=seed)
-        batcher: Batched | None = work.batcher()
-        return map(work.converter(), items if batcher is None else batcher.run(items)).__next__
+        if work.batch_size is not None:
+            items = Batched(work.batch_size, None, not work.drop_last).run(items)
+        return work.collated(items).__next__
 
-    return _traced(start, work.fuse, stats)
+    next_batch = traced(start, work.fuse, stats.add_losses)
+
+    def deliver() -> Delivery:
+        if not errors:
+            with contextlib.suppress(StopIteration):
+                return next_batch()
+        raise errors.pop(0) if errors else StopIteration
+
+    return deliver

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
+from fastshard.errors import add_note
 from fastshard.pipeline.trace import Trace
 from fastshard.pool import arena
 from fastshard.pool.collate import Rows, default_collate
@@ -70,7 +71,11 @@ def _fused_getter(dataset: Any, allocate: Any) -> Fetch | None:
             with open(path, "rb", buffering=0) as file:
                 image = fused.from_jpeg(file.read(), "pil", allocate)
         if image is None:
-            image = fused(dataset.loader(path), allocate)
+            try:
+                image = fused(dataset.loader(path), allocate)
+            except Exception as error:
+                add_note(error, f"The file is {path}")
+                raise
         return image, target if dataset.target_transform is None else dataset.target_transform(target)
 
     return get_image
@@ -107,7 +112,10 @@ def _gatherer(dataset: Any) -> Callable[[np.ndarray], list[torch.Tensor]] | None
     if _loads_as(dataset, Subset):
         inner = _gatherer(dataset.dataset)
         mapping = None if inner is None else _as_rows(dataset.indices)
-        return None if inner is None or mapping is None else lambda rows: inner(mapping.take(rows))
+        if inner is None or mapping is None:
+            return None
+        indices = dataset.indices
+        return lambda rows: inner((mapping if dataset.indices is indices else np.asarray(dataset.indices)).take(rows))
     if not _loads_as(dataset, TensorDataset):
         return None
     for tensor in dataset.tensors:

@@ -27,3 +27,4 @@ class State(enum.IntEnum):
     STARVED = 1  # it needs another chunk
     ENDED = 2  # this worker has nothing more in this epoch
     STOPPED = 3  # a handler or an error has ended the epoch for all
+    HOPELESS = 4  # starved, and none of its samples has got through in several passes

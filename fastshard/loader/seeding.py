@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import threading
 from typing import Any
 
 import numpy as np
@@ -35,16 +36,23 @@ def _restore(states: tuple[Any, ...]) -> None:
 
 
 class OwnGenerators:
-    """Inside `with`, the global generators are the pipeline's, so that loading leaves the trainer's draws alone."""
+    """Inside `with`, the global generators are the pipeline's, so that loading leaves the trainer's draws alone.
+
+    Only in the main thread: from another, putting their state back would rewind the trainer's concurrent draws.
+    """
 
     def __init__(self) -> None:
+        self.active = False
         self._inside: tuple[Any, ...] | None = None
 
     def __enter__(self) -> None:
-        self._outside = _capture()
-        if self._inside is not None:
-            _restore(self._inside)
+        self.active = threading.current_thread() is threading.main_thread()
+        if self.active:
+            self._outside = _capture()
+            if self._inside is not None:
+                _restore(self._inside)
 
     def __exit__(self, *exception: object) -> None:
-        self._inside = _capture()
-        _restore(self._outside)
+        if self.active:
+            self._inside = _capture()
+            _restore(self._outside)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import pickle
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,16 +17,17 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
+from fastshard.errors import nothing_gets_through
 from fastshard.loader.protocol import Begin, Finish, State
 from fastshard.loader.seeding import reseed, seed_worker
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Keyed
-from fastshard.pipeline.source import Chunk
+from fastshard.pipeline.reading import Chunk
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 from fastshard.pool.failure import Failure
 from fastshard.pool.pickling import ResultPickler
-from fastshard.pool.worker import Link
+from fastshard.pool.worker import Dismissed, Link
 
 
 class _NewEpoch(BaseException):
@@ -37,9 +41,9 @@ class _Session:
         self.link, self.trace = link, trace
         self._labels: list[tuple[Any, int]] = []
 
-    def add(self, item: Any) -> None:
+    def add(self, fetch: Callable[[], Any]) -> None:
+        self.link.packer.add(fetch)
         key = self.trace.key
-        self.link.packer.add(item)
         self._labels.append((pickle.dumps(key, 5) if type(key) is list else [key], count_samples(key)))
 
     def answer(self, state: int, extra: Failure | bytes | None = None, backlog: int = 0) -> Any:
@@ -93,7 +97,7 @@ class Job:
         while True:
             failure = None
             try:
-                link.packer.add(fetch(index))
+                link.packer.add(functools.partial(fetch, index))
             except Exception as error:
                 failure = link.failure(error)
             index = session.answer(State.WORKING, failure)
@@ -103,7 +107,7 @@ class Job:
         while True:
             failure = None
             try:
-                session.add(fetch())
+                session.add(fetch)
             except StopIteration:
                 break
             except Exception as error:
@@ -113,44 +117,77 @@ class Job:
 
     def _serve_planned(self, session: _Session, begin: Begin, task: Any) -> NoReturn:
         program = self.work.program()
-        feed = _Feed(session, begin.seed if program.runs_user_code else None, task)
-        convert, quota = self.work.converter(), program.chunking()[1]
+        feed = _Feed(session, begin.seed if self.work.runs_user_code(program) else None, task)
+        quota = program.chunking().items
+        state, extra = State.STOPPED, None
         try:
-            for item in program.run_chunks(feed.chunks(), begin.seed, feed.settle):
-                session.add(convert(item))
+            for item in self.work.converted(program.run_chunks(feed.chunks(), begin.seed, feed.settle)):
+                outbox = [item]
                 del item
-                # After a handler's stop the rest goes in one reply, ahead of other workers' later chunks.
-                if len(session.link.packer) >= quota and not session.trace.stopped:
-                    feed.answer(State.WORKING)
+                with feed.turn():
+                    session.add(outbox.pop)
+                    # After a handler's stop the rest goes in one reply, ahead of other workers' later chunks.
+                    if len(session.link.packer) >= quota and not session.trace.stopped:
+                        feed.answer(State.WORKING)
+            state = State.STOPPED if session.trace.stopped else State.ENDED
         except Exception as error:
-            outcome: tuple[State, Any] = State.STOPPED, session.link.failure(error)
-        else:
-            outcome = State.STOPPED if session.trace.stopped else State.ENDED, feed.handed_over
-        session.end(*outcome)
+            extra = session.link.failure(error)
+        with feed.turn():
+            feed.over = True
+            session.end(state, extra or feed.handed_over)
 
 
 class _Feed:
-    """The chunks dealt to this worker."""
+    """The chunks dealt to this worker. A stage of the user's may ask for them from a thread of its own."""
 
     def __init__(self, session: _Session, seed: int | None, first_task: Any) -> None:
         self.handed_over: bytes | None = None
+        self.over = False
         self._session, self._seed = session, seed
         self._backlog: deque[tuple[int, Chunk]] = deque([first_task])
         self._finish: Finish | None = None
+        self._lock = threading.Lock()
+        self._unwinding: BaseException | None = None
+        session.trace.suspect = ()
 
-    def answer(self, state: State) -> None:
-        task = self._session.answer(state, backlog=len(self._backlog))
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """The main thread's exclusive use of the link."""
+        with self._lock:
+            if self._unwinding is not None:
+                raise self._unwinding
+            yield
+
+    def answer(self, state: State, extra: Failure | None = None) -> None:
+        try:
+            task = self._session.answer(state, extra, len(self._backlog))
+        except (_NewEpoch, Dismissed) as unwinding:
+            self.over = True
+            if threading.current_thread() is threading.main_thread():
+                raise
+            self._unwinding = unwinding
+            return
         if type(task) is Finish:
             self._finish = task
         elif task is not None:
             self._backlog.append(task)
 
+    def _ask(self) -> None:
+        suspect = self._session.trace.suspect
+        if suspect and not suspect[0].passed:
+            self.answer(State.HOPELESS, self._session.link.failure(nothing_gets_through(suspect[1])))
+        else:
+            self.answer(State.STARVED)
+
     def chunks(self) -> Iterator[Chunk]:
-        while self._backlog or self._finish is None:
-            if not self._backlog:
-                self.answer(State.STARVED)
-                continue
-            number, chunk = self._backlog.popleft()
+        while True:
+            with self._lock:
+                if self.over or not (self._backlog or self._finish is None):
+                    return
+                if not self._backlog:
+                    self._ask()
+                    continue
+                number, chunk = self._backlog.popleft()
             if self._seed is not None:
                 reseed(mix_seed(self._seed, number))
             yield Chunk(*chunk)

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data._utils.pin_memory import pin_memory
+
+
+def _map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Applies `function` to the tensors in a batch, and to whatever else has a `to` method."""
+    if callable(getattr(batch, "to", None)):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        moved = {key: _map_movable(function, value) for key, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return moved
+        (clone := copy.copy(batch)).update(moved)
+        return clone
+    if isinstance(batch, (list, tuple)):
+        parts = [_map_movable(function, part) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 class Transfer:
@@ -36,12 +57,13 @@ class Transfer:
         if self._stream is None:
             return batch, None
 
-        def upload(tensor: torch.Tensor) -> torch.Tensor:
-            staged = tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
-            return staged.to(self._device, non_blocking=True)
+        def upload(value: Any) -> Any:
+            if not (_is_dense(value) and value.is_cpu):
+                return value
+            return value.pin_memory().to(self._device, non_blocking=True)
 
         with torch.cuda.stream(self._stream):
-            return tree_map_only(torch.Tensor, upload, batch), self._stream.record_event()
+            return _map_movable(upload, batch), self._stream.record_event()
 
     def start(self, batch: Any) -> None:
         """Begins on a batch that `finish` will be asked for next."""
@@ -52,11 +74,14 @@ class Transfer:
         batch, copied = ahead[1].result() if ahead is not None and ahead[0] is batch else self._copy(batch)
         if self._device is None:
             return batch
-        if copied is not None:
-            stream = torch.cuda.current_stream(self._device)
+        stream = None if copied is None else torch.cuda.current_stream(self._device)
+        if stream is not None:
             stream.wait_event(copied)
-            for leaf in tree_leaves(batch):
-                if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
-                    leaf.record_stream(stream)
-        # What is left: other devices, and batch classes with their own `to`.
-        return tree_map(lambda leaf: leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf, batch)
+
+        def hand_over(value: Any) -> Any:
+            value = value.to(self._device)  # moves what was not uploaded
+            if stream is not None and _is_dense(value):
+                value.record_stream(stream)
+            return value
+
+        return _map_movable(hand_over, batch)

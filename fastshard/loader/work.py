@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import default_convert
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
+from fastshard.errors import stray_stop
 from fastshard.loader.mapstyle import MapFetcher
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.program import Program
+from fastshard.pipeline.stage import identity
 from fastshard.pipeline.trace import Trace, own_key
 from fastshard.pool.collate import faster
 
@@ -21,10 +24,6 @@ class Kind(enum.Enum):
     SAMPLED = "the sampler's indices go to the workers in turn"
     PLANNED = "one plan in this process deals chunks of samples to the workers"
     WHOLE = "each worker iterates over its own copy of the dataset"
-
-
-def unchanged(item: Any) -> Any:
-    return item
 
 
 @dataclass
@@ -42,9 +41,23 @@ class Work:
             None if self.batch_size is None else Batched(self.batch_size, faster(self.collate_fn), not self.drop_last)
         )
 
-    def converter(self) -> Callable[[Any], Any]:
-        """What is left to do to an item that has been through `batcher`."""
-        return unchanged if self.batching else faster(self.collate_fn)
+    def converted(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Does what is left to do to items that have been through `batcher`."""
+        return items if self.batching else self.collated(items)
+
+    def collated(self, items: Iterator[Any]) -> Iterator[Any]:
+        collate_fn = faster(self.collate_fn)
+
+        def collate(item: Any) -> Any:
+            try:
+                return collate_fn(item)
+            except StopIteration as error:
+                raise stray_stop() from error
+
+        return map(collate, items)
+
+    def runs_user_code(self, program: Program) -> bool:
+        return program.runs_user_code or not (self.batching or self.collate_fn in (default_convert, identity))
 
     def program(self) -> Program:
         return self.dataset.program(self.batcher())
@@ -55,7 +68,7 @@ class Work:
     def whole_fetcher(self, trace: Trace) -> Callable[[], Any]:
         """Starts iterating. Each call gives an item and leaves its keys in `trace`, or raises StopIteration."""
         if iterates_as_built(self.dataset):
-            return map(self.converter(), self.dataset.iterate(self.batcher())).__next__
+            return self.converted(self.dataset.iterate(self.batcher())).__next__
         collate_fn, batching = faster(self.collate_fn), self.batching
 
         def collate(samples: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,20 +49,22 @@ def planned(tables: Iterable[Table], interleave: int, capacity: int, seed: int) 
         yield block
 
 
-def chunked(blocks: Iterable[Table], size: int | None) -> Iterator[Table]:
-    """Yields `size` rows at a time, or loose chunks if it is None. The cuts do not depend on those of `blocks`."""
-    limit = size or LOOSE_SAMPLES
-
-    def cut(rows: Table) -> Table:
-        chunk = rows[:limit]
-        return chunk if size else chunk[: np.cumsum(chunk[:, LENGTH]).searchsorted(LOOSE_BYTES) + 1]
-
-    rest = None
-    for block in blocks:
-        rest = block if rest is None or not len(rest) else np.concatenate([rest, block])
-        while len(rest) >= limit:
-            yield (chunk := cut(rest))
-            rest = rest[len(chunk) :]
-    while rest is not None and len(rest):
-        yield (chunk := cut(rest))
+def chunked(blocks: Iterable[Table], next_size: Callable[[], int | None]) -> Iterator[Table]:
+    """Yields `next_size()` rows at a time; None asks for a loose chunk. The cuts do not depend on those of `blocks`."""
+    blocks = iter(blocks)
+    rest = next(blocks, None)
+    while rest is not None:
+        size = next_size()
+        limit = size or LOOSE_SAMPLES
+        parts, held = [rest], len(rest)
+        while held < limit and (block := next(blocks, None)) is not None:
+            parts.append(block)
+            held += len(block)
+        if not held:
+            return
+        rest = rest if len(parts) == 1 else np.concatenate(parts)
+        chunk = rest[:limit]
+        if size is None:
+            chunk = chunk[: np.cumsum(chunk[:, LENGTH]).searchsorted(LOOSE_BYTES) + 1]
         rest = rest[len(chunk) :]
+        yield chunk

@@ -1,1 +1,6 @@
-"""Datasets and their stages."""
+"""Datasets, stages, handlers, and the fusing of image stages."""
+
+import lazy_loader
+
+# Programs written for webdataset find DataPipeline here.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"pipeline": ["DataPipeline"]})

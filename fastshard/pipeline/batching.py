@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastshard.pipeline._loops import gather
 from fastshard.pipeline.stage import Stage
 from fastshard.pipeline.trace import current_trace
 from fastshard.pool import arena
-from fastshard.pool.collate import Rows, default_collate, stack_arrays, stack_tensors
+from fastshard.pool.collate import Rows, default_collate, faster, stack_arrays, stack_tensors
 
 Keyed = list[tuple[Any, Any]]  # samples with their keys
 
@@ -72,7 +73,7 @@ class Batched(Stage):
 
     @property
     def stacks(self) -> bool:
-        return self.collation_fn in (default_collation_fn, default_collate)
+        return self.collation_fn is not None and faster(self.collation_fn) in (default_collation_fn, default_collate)
 
     def bound(self, **attributes: Any) -> Batched:
         """A copy for one run: `rows` are filled by the kernel; `settle` trades the leftovers with other workers."""
@@ -82,6 +83,7 @@ class Batched(Stage):
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         trace, size = current_trace(), self.batchsize
+        collate = None if self.collation_fn is None else faster(self.collation_fn)
         samples: list[Any] = []
         keys: list[Any] = []
 
@@ -89,7 +91,7 @@ class Batched(Stage):
             nonlocal samples, keys
             batch, trace.key, samples, keys = samples, keys, [], []
             try:
-                return batch if self.collation_fn is None else self.collation_fn(batch)
+                return batch if collate is None else collate(batch)
             finally:
                 if self.rows is not None:
                     self.rows.next_batch()
@@ -102,57 +104,75 @@ class Batched(Stage):
                 for sample, trace.key in leftovers:
                     yield sample
 
+        source = itertools.chain(source, settled())
         try:
-            for sample in itertools.chain(source, settled()):
-                samples.append(sample)
-                keys.append(trace.key)
-                if len(samples) == size:
-                    del sample  # a row would keep its batch's slot from being reused
-                    yield collated()
+            while True:
+                gather(source, samples, keys, size, trace)
+                if len(samples) < size:
+                    break
+                yield collated()
             if samples and self.partial:
                 yield collated()
         finally:
             arena.current.release()
 
 
-def _batch_length(batch: Any) -> int:
-    if isinstance(batch, Mapping):
-        lengths = {_batch_length(column) for column in batch.values()}
-        if len(lengths) != 1:
-            raise ValueError(f"cannot unbatch a dict whose fields have lengths {sorted(lengths)}")
-        return lengths.pop()
-    return len(batch)
-
-
-def _rows(column: Any, count: int) -> Iterable[Any]:
-    if isinstance(column, Mapping):
-        return (dict(zip(column, row)) for row in zip(*[_rows(part, count) for part in column.values()]))
-    if len(column) != count and isinstance(column, (list, tuple)) and column:
-        # torch collates a list inside a sample to a list of batches.
-        return map(list, zip(*[_rows(part, count) for part in column]))
-    if len(column) != count:
-        raise ValueError(f"cannot unbatch: one field has {count} rows and another {len(column)}")
-    return column
+def listed(batchsize: int, partial: bool = True) -> Batched:
+    """Groups samples into lists."""
+    return Batched(batchsize, None, partial)
 
 
 def _spread(items: Iterable[Any], count: int) -> Iterator[Any]:
     trace = current_trace()
-    keys = trace.key if type(trace.key) is list and len(trace.key) == count else itertools.repeat(None)
+    known = trace.key if type(trace.key) is list else [trace.key]
+    keys = known if len(known) == count else itertools.repeat(None)
     for item, trace.key in zip(items, keys):
         yield item
 
 
 class Unbatched(Stage):
-    """Undoes batching, of tuples, lists and dicts, nested ones too."""
+    """Undoes batching, of tuples, lists and dicts, nested ones too.
+
+    With `detach`, large rows are copied, so that a stage that holds them does not hold their whole batch.
+    `transposed` says that torch collated the batches, which turns a list inside a sample into a list of batches.
+    """
+
+    def __init__(self, detach: bool = False, transposed: bool = False) -> None:
+        self.detach, self.transposed = detach, transposed
+
+    def _is_nested(self, column: Any, count: int | None) -> bool:
+        if not isinstance(column, (list, tuple)) or not column or isinstance(column[0], (str, bytes)):
+            return False
+        return self.transposed or (count is not None and len(column) != count and isinstance(column[0], Sized))
+
+    def _length(self, column: Any) -> int:
+        if isinstance(column, Mapping):
+            # A list's length may count its parts instead of its rows, so ask anything else first.
+            return self._length(min(column.values(), key=lambda part: isinstance(part, (list, tuple))))
+        return self._length(column[0]) if self._is_nested(column, None) else len(column)
+
+    def _rows(self, column: Any, count: int) -> Iterable[Any]:
+        if isinstance(column, Mapping):
+            return (dict(zip(column, row)) for row in self._zipped(column.values(), count))
+        if self._is_nested(column, count):
+            return map(list, self._zipped(column, count))
+        if len(column) != count:
+            raise ValueError(f"cannot unbatch: one field has {count} rows and another {len(column)}")
+        if self.detach and isinstance(column, (torch.Tensor, np.ndarray)) and column.nbytes >= arena.MIN_SLOT:
+            return (row.clone() if isinstance(row, torch.Tensor) else row.copy() for row in column)
+        return column
+
+    def _zipped(self, columns: Iterable[Any], count: int) -> Iterable[tuple[Any, ...]]:
+        return zip(*[self._rows(column, count) for column in columns])
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         for batch in source:
-            if isinstance(batch, (tuple, list)):
-                count = _batch_length(batch[0])
-                yield from _spread(zip(*[_rows(column, count) for column in batch]), count)
-            elif isinstance(batch, (Mapping, torch.Tensor, np.ndarray)):
-                count = _batch_length(batch)
-                yield from _spread(_rows(batch, count), count)
+            if isinstance(batch, (tuple, list)) and not isinstance(batch[0], (str, bytes)):
+                count = self._length(batch[0])
+                yield from _spread(self._zipped(batch, count), count)
+            elif isinstance(batch, (Mapping, torch.Tensor, np.ndarray, tuple, list)):
+                count = self._length(batch)
+                yield from _spread(self._rows(batch, count), count)
             else:
                 raise ValueError(f"cannot unbatch a {type(batch).__name__}")
 

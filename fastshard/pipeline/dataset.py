@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable
 
 from fastshard.pipeline.fluent import FluidInterface
@@ -11,6 +12,8 @@ from fastshard.pipeline.pipeline import DataPipeline
 from fastshard.pipeline.source import ShardSource, Splitter
 from fastshard.pipeline.splitting import single_node_only, split_by_worker
 from fastshard.shards.grouping import ReadOptions
+from fastshard.storage.cache import Cache
+from fastshard.storage.streams import gopen
 from fastshard.storage.urls import Urls, expand_urls
 
 
@@ -22,6 +25,8 @@ class WebDataset(DataPipeline, FluidInterface):
     `shardshuffle` reorders the shards in each epoch, and `resampled` draws them endlessly with replacement.
     `interleave` is the number of shards read at once: by default 16 if the pipeline shuffles, else 1.
     `handler` decides about damaged shards, and `require_end=False` accepts ones without tar's end marker.
+    Remote shards are kept in `cache_dir`, up to `cache_size` bytes.
+    `repeat`, `url_to_name`, `detshuffle` and `verbose` are accepted for programs written for webdataset, and unused.
     """
 
     def __init__(
@@ -32,13 +37,18 @@ class WebDataset(DataPipeline, FluidInterface):
         resampled: bool = False,
         repeat: bool = False,
         shardshuffle: bool | int | None = None,
-        *,
+        cache_size: int = -1,
+        cache_dir: str | os.PathLike[str] | None = None,
+        url_to_name: Callable[[str], str] | None = None,
+        detshuffle: bool = False,
         nodesplitter: Splitter | None = single_node_only,
         workersplitter: Splitter | None = split_by_worker,
         select_files: Callable[[str], bool] | None = None,
         rename_files: Callable[[str], str] | None = None,
         empty_check: bool = True,
+        verbose: bool = False,
         seed: int | None = None,
+        *,
         interleave: int | None = None,
         require_end: bool = True,
     ) -> None:
@@ -54,6 +64,7 @@ class WebDataset(DataPipeline, FluidInterface):
             nodesplitter=nodesplitter,
             workersplitter=workersplitter or None,
             empty_check=empty_check,
+            opener=gopen if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size).open,
         )
         super().__init__(source)
         if seed is not None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastshard.codecs import Decoder
+from fastshard.errors import add_note, redacted
 from fastshard.pipeline.handlers import Handler, reraise_exception
 from fastshard.pipeline.stage import SampleStage
 
@@ -18,14 +19,14 @@ def alternatives(spec: FieldSpec) -> tuple[str, ...]:
     return tuple(spec.split(";") if isinstance(spec, str) else spec)
 
 
-def _describe(sample: Mapping[str, Any]) -> str:
-    where = f" in {sample['__url__']}" if "__url__" in sample else ""
+def describe_sample(sample: Mapping[str, Any]) -> str:
+    where = f" in {redacted(sample['__url__'])}" if "__url__" in sample else ""
     return f"sample {sample['__key__']!r}{where}" if "__key__" in sample else "a sample"
 
 
 def missing_field(sample: Mapping[str, Any], names: Sequence[str]) -> str:
     present = [field for field in sample if not str(field).startswith("__")]
-    message = f"{_describe(sample)} has no field {' or '.join(map(repr, names))}; its fields are {present}."
+    message = f"{describe_sample(sample)} has no field {' or '.join(map(repr, names))}; its fields are {present}."
     for field in map(str, present):
         if field.endswith(tuple(f".{name}" for name in names)):
             return f"{message} A key ends at the first dot of the file name, so the rest became part of {field!r}."
@@ -48,9 +49,15 @@ def getfirst(a: Mapping[str, Any], keys: FieldSpec, default: Any = None, missing
     return default
 
 
+def transform_with(sample: Sequence[Any], transformers: Sequence[Function | None] | None) -> Sequence[Any]:
+    """`map_tuple` for one sample, giving a list."""
+    return list(MapTuple(*transformers).function()(sample)) if transformers else sample
+
+
 def _require(sample: Any, kinds: type | tuple[type, ...], stage: str, wanted: str) -> None:
     if not isinstance(sample, kinds):
-        raise TypeError(f"{stage}() takes {wanted} samples, but got {type(sample).__name__}")
+        place = "after" if wanted == "tuple" else "before"
+        raise TypeError(f"{stage}() takes {wanted} samples, but got {type(sample).__name__}; put it {place} to_tuple()")
 
 
 def _check_callable(stage: str, functions: Sequence[Any]) -> None:
@@ -85,7 +92,12 @@ class Map(SampleStage):
         f = self.f
 
         def apply(sample: Any) -> Any:
-            result = f(sample)
+            try:
+                result = f(sample)
+            except TypeError as error:
+                if type(f).__module__.startswith("torchvision.") and isinstance(sample, (tuple, dict)):
+                    add_note(error, "map() passes the whole sample. For one field use map_tuple() or map_dict().")
+                raise
             if isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
                 result["__key__"] = sample["__key__"]
             return result
@@ -163,7 +175,9 @@ class ToTuple(SampleStage):
         values = tuple([getfirst(sample, names, None, self.missing_is_error) for names in self.fields])
         for names, value in zip(self.fields, values):
             if value is None and self.none_is_error:
-                raise ValueError(f"field {';'.join(names)!r} of {_describe(sample)} is None; pass none_is_error=False")
+                raise ValueError(
+                    f"field {';'.join(names)!r} of {describe_sample(sample)} is None; pass none_is_error=False"
+                )
         return values
 
     def function(self) -> Function:

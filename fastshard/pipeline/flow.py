@@ -54,6 +54,13 @@ class Shuffle(Stage):
         return shuffle_items(source, self.bufsize, self.initial, self.rng, self.seed)
 
 
+class Detshuffle(Shuffle):
+    """A shuffle that is the same in all ranks and workers, for shard lists. It follows `seed` and the epoch."""
+
+    def __init__(self, bufsize: int = 1000, initial: int = 100, seed: int = 0, epoch: int = -1) -> None:
+        super().__init__(bufsize, initial, seed=mix_seed(seed, epoch))
+
+
 class Select(Stage):
     """Keeps the samples for which `predicate` is true."""
 
@@ -68,6 +75,33 @@ class Select(Stage):
                 yield sample
             else:
                 losses.drop()
+
+
+class Rsample(Select):
+    """Keeps each sample with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        if not 0 <= p <= 1:
+            raise ValueError(f"rsample() takes a probability between 0 and 1, but got {p}")
+        self.p, self.predicate, self.shown = p, self._keeps, (p,)
+
+    def _keeps(self, sample: Any) -> bool:
+        return random.random() < self.p
+
+
+class Cached(Stage):
+    """Keeps the first complete pass in memory, and replays it. Workers keep theirs only if they are persistent."""
+
+    def __init__(self) -> None:
+        self.cached: list[tuple[Any, Any]] | None = None
+
+    def run(self, source: Iterable[Any]) -> Iterator[Any]:
+        trace = current_trace()
+        replay, seen = self.cached, []
+        for item, trace.key in ((item, trace.key) for item in source) if replay is None else replay:
+            seen.append((item, trace.key))
+            yield item.copy() if type(item) is dict else item  # later stages may assign to its fields
+        self.cached = seen
 
 
 class Slice(Stage):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastshard.pipeline import batching, fields, flow
+from fastshard.pipeline import batching, fields, flow, patterns, watching
 from fastshard.pipeline.handlers import Handler, reraise_exception
 
 Self = TypeVar("Self", bound="FluidInterface")
@@ -72,8 +72,36 @@ class FluidInterface:
 
     def listed(self: Self, batchsize: int, partial: bool = True) -> Self:
         """Groups samples into lists."""
-        return self.batched(batchsize, None, partial)
+        return self.compose(batching.listed(batchsize, partial))
 
     def unlisted(self: Self) -> Self:
         """Undoes `listed`."""
         return self.compose(batching.Unlisted())
+
+    def detshuffle(self: Self, *args: Any, **kw: Any) -> Self:
+        """Shuffles by a seed of its own, 0 by default, and the epoch."""
+        return self.compose(flow.Detshuffle(*args, **kw))
+
+    def rsample(self: Self, p: float = 0.5) -> Self:
+        """Keeps each sample with probability `p`."""
+        return self.compose(flow.Rsample(p))
+
+    def mcached(self: Self) -> Self:
+        """Keeps the first complete pass in memory, and replays it."""
+        return self.compose(flow.Cached())
+
+    def rename_keys(self: Self, *args: Any, **kw: Any) -> Self:
+        """Renames the fields that match patterns: `rename_keys(image="*.jpg")`."""
+        return self.compose(patterns.RenameKeys(*args, **kw))
+
+    def extract_keys(self: Self, *args: Any, **kw: Any) -> Self:
+        """Picks the fields that match patterns into a tuple: `extract_keys("*.jpg;*.png", "cls")`."""
+        return self.compose(patterns.ExtractKeys(*args, **kw))
+
+    def xdecode(self: Self, *args: Any, **kw: Any) -> Self:
+        """Decodes with functions of a stream: `xdecode(png=imread)`."""
+        return self.compose(patterns.Xdecode(*args, **kw))
+
+    def log_keys(self: Self, logfile: str | None = None) -> Self:
+        """Appends each sample's key to `logfile`."""
+        return self.compose(watching.log_keys(logfile))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fastshard.errors import DecodingError
+import numpy as np
+
+from fastshard.errors import DecodingError, add_note
+from fastshard.pipeline._loops import Picker
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.fields import Decode, Map, MapDict, MapTuple, Rename, ToTuple
 from fastshard.pipeline.flow import Shuffle
@@ -54,13 +58,41 @@ class _DecodeLater(SampleStage):
         return apply
 
 
+class _DecodeToTuple(SampleStage):
+    """`decode().to_tuple(...)` without the dict between them."""
+
+    def __init__(self, decode: Decode, pick: ToTuple) -> None:
+        self.decode, self.pick, self.handler = decode, pick, pick.handler
+
+    def function(self) -> Callable[[Any], Any]:
+        decoder, pick = self.decode.decoder, self.pick.function()
+
+        def in_two_steps(sample: Any) -> Any:
+            try:
+                decoded = decoder.decode(sample)
+            except Exception as error:
+                raise Deferred(error, self.decode.handler) from None
+            return pick(decoded)
+
+        fields = tuple(names[0] for names in self.pick.fields)
+        if len(set(fields)) < len(fields):
+            return in_two_steps
+        size = len({*fields, "__key__", "__url__"})
+        return Picker(fields, tuple(map(decoder.function_for, fields)), size, in_two_steps).pick
+
+
 def _run_fused(fused: FusedTransform, allocate: Any, image: Any) -> Any:
     if type(image) is _Undecoded:
         result = fused.from_jpeg(image.sample[image.field], image.spec, allocate)
         if result is not None:
             return result
         image = image.decoded()
-    return fused(image, allocate)
+    try:
+        return fused(image, allocate)
+    except TypeError as error:
+        if isinstance(image, (bytes, np.ndarray)):
+            add_note(error, f"The transform was given {type(image).__name__}. Put decode('pil') before it.")
+        raise
 
 
 class Fusion:
@@ -125,7 +157,7 @@ class Fusion:
         return None
 
     def rewritten(self) -> list[Any]:
-        """The stages for one run. The user's own are left as they are."""
+        """The stages for one run. None stands for one that was merged into the next."""
         stages = list(self._stages)
         for position, specs in self._deferred.items():
             stages[position] = _DecodeLater(stages[position], specs)
@@ -137,6 +169,9 @@ class Fusion:
                 allocate = functools.partial(stages[batcher].rows.allocate, (position, place))
             stage = stages[position] = copy.copy(stages[position])
             stage.functions = {**stage.functions, place: functools.partial(_run_fused, fused, allocate)}
+        for position, (stage, following) in enumerate(itertools.pairwise(stages)):
+            if type(stage) is Decode and not stage.runs_user_code and type(following) is ToTuple:
+                stages[position : position + 2] = None, _DecodeToTuple(stage, following)
         return stages
 
     def notes(self, position: int) -> list[str]:
@@ -154,7 +189,9 @@ class Fusion:
             for place, function in stage.functions.items():
                 site = position, place
                 lines += [f"[{place!r}] {line}" for line in explain_transform(function, self._specs.get(site))]
-                if site in self._fused and site not in self._specs:
+                if site in self._fused and not self._fused[site].takes_jpeg("pil"):
+                    lines.append(f"[{place!r}] to decode only the crop, start with a crop or resize that can be fused")
+                elif site in self._fused and site not in self._specs:
                     lines.append(
                         f"[{place!r}] the image is decoded whole first. To decode only the crop, put nothing but "
                         "rename, to_tuple, map_dict and map_tuple between decode('pil') and this transform."

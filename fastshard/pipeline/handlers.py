@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeVar
 
 from fastshard.pipeline.trace import current_trace
 
 Handler = Callable[[Exception], bool]
+T = TypeVar("T")
 
 # An endless source has nothing to give once this many passes and losses have gone by without a good sample.
 HOPELESS_PASSES = 3
-HOPELESS_LOSSES = 100
+HOPELESS_LOSSES = 10_000
+# Drawing with replacement takes several times as many shards to meet them all.
+DRAWS_PER_PASS = 6
 
 
 def reraise_exception(exn: Exception) -> NoReturn:
@@ -52,10 +55,10 @@ class Deferred(Exception):
 class Losses:
     """Applies one stage's handler and counts what it skips. The stage sets `passed` once a sample gets through."""
 
-    __slots__ = ("_count", "_first_pass", "_handler", "passed", "trace")
+    __slots__ = ("_count", "_first_pass", "_handler", "passed", "stopped", "trace")
 
     def __init__(self, handler: Handler = reraise_exception) -> None:
-        self.passed = False
+        self.passed = self.stopped = False
         self.trace = current_trace()
         self._handler = handler
         self._count = 0
@@ -66,13 +69,32 @@ class Losses:
         handler = self._handler
         if isinstance(error, Deferred):
             handler, error = error.handler, error.error
+            error.__suppress_context__ = True
         go_on = handler(error)
         self.trace.skipped += 1
         if go_on:
             self.drop(error)
         else:
-            self.trace.stopped = True
+            self.stopped = self.trace.stopped = True
         return bool(go_on)
+
+    def surviving(self, results: Iterator[T | Exception], upstream: bool = False) -> Iterator[T]:
+        """The good results. The handler gets the errors among them, and one that is raised unless `upstream`."""
+        while not self.stopped:
+            try:
+                result = next(results)
+            except StopIteration:
+                return
+            except Exception as error:
+                if upstream:
+                    raise
+                self.survive(error)
+                return
+            if isinstance(result, Exception):
+                self.survive(result)
+            else:
+                self.passed = True
+                yield result
 
     def drop(self, cause: Exception | None = None) -> None:
         if self.passed:
@@ -81,9 +103,4 @@ class Losses:
             self._first_pass = self.trace.passes
         self._count += 1
         if self._count >= HOPELESS_LOSSES and self.trace.passes >= self._first_pass + HOPELESS_PASSES:
-            raise nothing_gets_through(cause) from cause
-
-
-def nothing_gets_through(cause: Exception | None = None) -> RuntimeError:
-    reason = "" if cause is None else f" The last error was {type(cause).__name__}: {cause}"
-    return RuntimeError(f"every sample was skipped or filtered out, so this endless dataset yields nothing.{reason}")
+            self.trace.give_up(self, cause)

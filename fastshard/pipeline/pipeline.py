@@ -13,8 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched, Unbatched, Unlisted
 from fastshard.pipeline.epochs import EpochCounter, default_seed
+from fastshard.pipeline.flow import Cached, Select, Shuffle
 from fastshard.pipeline.program import Program, invoke
-from fastshard.pipeline.stage import PipelineStage
+from fastshard.pipeline.stage import PipelineStage, SampleStage, is_ours, name_of
 
 Self = TypeVar("Self", bound="DataPipeline")
 
@@ -35,7 +36,8 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
                 self.pipeline += arg if isinstance(arg, list) else [arg]
         self.repetitions = 1
         self.nsamples = -1
-        self.seed = default_seed()
+        self.seed: int | None = None
+        self._default_seed = default_seed()
         self.epochs = EpochCounter()
         self._declared_length: tuple[int, int] | None = None
 
@@ -44,19 +46,19 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         return Program(self.pipeline, passes, self.nsamples if self.nsamples > 0 else None, batcher)
 
     def epoch_seed(self, epoch: int) -> int:
-        return mix_seed(self.seed, epoch)
+        """From the dataset's seed, else that of a shuffle stage, else the default."""
+        seeds = [self.seed, *(stage.seed for stage in self.pipeline if isinstance(stage, Shuffle)), self._default_seed]
+        return mix_seed(next(seed for seed in seeds if seed is not None), epoch)
 
     def iterate(self, batcher: Batched | None = None) -> Iterator[Any]:
         """Starts an epoch in this process, with the loader's batching if given."""
-        if (info := get_worker_info()) is not None:
-            return self.program(batcher).run(self.epoch_seed(self.epochs.claim_in_worker(info.id)))
-        return itertools.chain.from_iterable(self._start_lazily(batcher))
+        started = self._start_lazily(batcher)
+        # All workers must count the epoch, also one that is never asked for an item.
+        return itertools.chain.from_iterable(started) if get_worker_info() is None else next(started)
 
     def _start_lazily(self, batcher: Batched | None) -> Iterator[Iterator[Any]]:
         # The epoch is taken at the first item, so an iterator that is never read changes nothing.
-        epoch = self.epochs.value
-        self.epochs.set(epoch + 1)
-        yield self.program(batcher).run(self.epoch_seed(epoch))
+        yield self.program(batcher).run(self.epoch_seed(self.epochs.claim()))
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterator()
@@ -68,13 +70,25 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         """Chooses the next epoch's order. Without it, epochs count up from 0 by themselves."""
         self.epochs.set(epoch)
 
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be indexed or split by index; iterate, or split its shard list"
+        )
+
     def __bool__(self) -> bool:
         return True
 
+    def _source_length(self) -> int:
+        raise self._no_length("the number of its samples is not known")
+
+    def _no_length(self, reason: str) -> TypeError:
+        return TypeError(f"this {type(self).__name__} has no len(), because {reason}. Declare one with with_length(n).")
+
     def __len__(self) -> int:
-        if self._declared_length is None:
-            raise TypeError(f"this {type(self).__name__} has no len(); declare one with .with_length(n)")
-        length, position = self._declared_length
+        declared = self._declared_length
+        if declared is None and (self.repetitions != 1 or self.nsamples > 0):
+            raise self._no_length("it repeats")
+        length, position = declared or (self._source_length(), 1)
         before_batching = []
         for stage in self.pipeline[position:]:
             if isinstance(stage, Batched):
@@ -83,6 +97,10 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
                 length = -(-kept // stage.batchsize)
             elif isinstance(stage, (Unbatched, Unlisted)) and before_batching:
                 length = before_batching.pop()
+            elif declared is None and not (
+                is_ours(stage) and isinstance(stage, (SampleStage, Select, Shuffle, Cached))
+            ):
+                raise self._no_length(f"stage {name_of(stage)} may change the number of items")
         return length
 
     def __repr__(self) -> str:

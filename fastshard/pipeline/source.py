@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-import numpy as np
-
+from fastshard.errors import redacted
 from fastshard.order._shuffle import Generator, mix_seed, shuffled
 from fastshard.order.references import LENGTH, Table, chunked, planned
 from fastshard.pipeline.epochs import rank_and_world, worker_and_count
-from fastshard.pipeline.handlers import Handler, Losses
+from fastshard.pipeline.handlers import DRAWS_PER_PASS, Handler, Losses
+from fastshard.pipeline.reading import DIRECT_CHUNK, Chunk, Sample, samples_of_chunks, samples_of_shards
 from fastshard.pipeline.splitting import split_by_worker
-from fastshard.shards._samples import SampleReader
-from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.scan import UNREADABLE, Scan, scan_shard
+from fastshard.storage.streams import is_stream, named_as_stream
 
 DEFAULT_INTERLEAVE = 16
 SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
 SHARD, REPEATED = 0, 4  # columns of a reference: (shard, offset, length, stamp, repeated)
 
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
-
-
-class Chunk(NamedTuple):
-    references: bytes
-    errors: dict[int, Exception]
-    repeated: int
-    passes: int
 
 
 class Order(NamedTuple):
@@ -56,9 +48,10 @@ class ShardSource:
     nodesplitter: Splitter | None
     workersplitter: Splitter | None
     empty_check: bool
+    opener: Callable[[str], IO[bytes]]
 
     def __repr__(self) -> str:
-        first = self.urls[0] if self.urls else ""
+        first = redacted(self.urls[0]) if self.urls else ""
         return f"shards({first!r}{f' and {len(self.urls) - 1} more' if len(self.urls) > 1 else ''})"
 
     def open_shards(self, order: Order) -> int:
@@ -109,9 +102,9 @@ class ShardSource:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def chunks(self, order: Order, size: int | None) -> Iterator[Chunk]:
+    def chunks(self, order: Order, next_size: Callable[[], int | None]) -> Iterator[Chunk]:
         shards, run, runs = self._share()
-        seed = mix_seed(order.seed, rank_and_world()[0], worker_and_count()[0])
+        seed = self._own_seed(order)
         interleave = self.open_shards(order)
         errors: dict[int, Exception] = {}
         seen: set[int] = set()
@@ -121,14 +114,12 @@ class ShardSource:
         def tables(seed: int) -> Iterator[Table]:
             nonlocal opened, found, mine
             for shard, scan in self._scans(self._shard_order(shards, seed), interleave):
-                rows = scan.rows[len(scan.rows) * run // runs : len(scan.rows) * (run + 1) // runs]
-                table = np.empty((len(rows), 5), np.int64)
-                table[:] = shard, 0, 0, scan.stamp, shard in seen
-                table[:, 1:3] = rows
+                table = scan.references(shard, shard in seen)
+                table = table[len(table) * run // runs : len(table) * (run + 1) // runs]
                 if scan.error is not None:
                     errors[shard] = scan.error
                 found = found or len(scan.rows) > scan.damaged
-                mine = mine or len(rows) > 0
+                mine = mine or len(table) > 0
                 seen.add(shard)
                 opened += 1
                 yield table
@@ -141,30 +132,54 @@ class ShardSource:
                     return
                 yield from planned(tables(mix_seed(seed, number, 0)), interleave, order.buffer, mix_seed(seed, number))
 
-        for rows in chunked(blocks(), size) if shards else ():
+        for rows in chunked(blocks(), next_size) if shards else ():
             failed = {shard: errors[shard] for shard in rows[rows[:, LENGTH] == UNREADABLE, SHARD]} if errors else {}
             repeated = int(rows[:, REPEATED].sum()) if opened > len(seen) else 0
-            yield Chunk(rows.tobytes(), failed, repeated, opened // len(shards))
-        if not found and self.empty_check and worker_and_count()[1] == 1:
+            yield Chunk(rows.tobytes(), failed, repeated, self._passes(opened, shards))
+        if not found:
+            self._check_empty(shards)
+
+    def _passes(self, opened: int, shards: list[int]) -> int:
+        return opened // (len(shards) * (DRAWS_PER_PASS if self.resampled else 1))
+
+    def _check_empty(self, shards: list[int]) -> None:
+        if self.empty_check and (shards or worker_and_count()[1] == 1):
             raise ValueError(
                 f"no samples found in {self!r}. A sample's files are named key.extension; check also that each "
                 "rank has a shard. Pass empty_check=False to allow an empty dataset."
             )
 
-    def samples(self, chunks: Iterable[Chunk]) -> Iterator[dict[str, Any]]:
-        return itertools.chain.from_iterable(self._readers(chunks))
+    def samples(self, chunks: Iterable[Chunk]) -> Iterator[Sample]:
+        return samples_of_chunks(chunks, self.urls, self.options, Losses(self.handler))
 
-    def _readers(self, chunks: Iterable[Chunk]) -> Iterator[SampleReader]:
+    @functools.cached_property
+    def streamed(self) -> bool:
+        """Whether shards must be read from start to end. Only the first is opened to see."""
+        return any(map(named_as_stream, self.urls)) or any(map(is_stream, self.urls[:1]))
+
+    def one_pass(self, order: Order) -> Iterator[Sample]:
+        """This process's share of the samples."""
+        return self._streams(order) if self.streamed else self.samples(self.chunks(order, lambda: DIRECT_CHUNK))
+
+    def _streams(self, order: Order) -> Iterator[Sample]:
+        shards, run, runs = self._share()
         losses = Losses(self.handler)
-        trace = losses.trace
-        with contextlib.closing(OpenShards(self.urls, self.options)) as shards:
-            reader = SampleReader(shards, trace, losses.survive)
-            for chunk in chunks:
-                trace.repeated += chunk.repeated
-                trace.passes = chunk.passes
-                shards.next_chunk(chunk.errors)
-                reader.start(chunk.references)
-                yield reader
-                losses.passed = reader.delivered
-                if reader.stopped:
+        # Workers that take every n-th sample must read the shards in one order.
+        seed = self._own_seed(order) if runs == 1 else order.seed
+
+        def urls() -> Iterator[str]:
+            seen: set[int] = set()
+            for opened, shard in enumerate(self._shard_order(shards, seed) if shards else ()):
+                if len(seen) == len(shards) and not losses.passed:
                     return
+                seen.add(shard)
+                losses.trace.passes = max(losses.trace.passes, self._passes(opened, shards))
+                yield self.urls[shard]
+
+        yield from itertools.islice(samples_of_shards(urls(), self.options, losses, self.opener), run, None, runs)
+        if not losses.passed:
+            self._check_empty(shards)
+
+    @staticmethod
+    def _own_seed(order: Order) -> int:
+        return mix_seed(order.seed, rank_and_world()[0], worker_and_count()[0])

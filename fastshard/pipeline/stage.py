@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from fastshard.pipeline._loops import mapped
 from fastshard.pipeline.handlers import Handler, Losses, reraise_exception
 
 
@@ -59,25 +60,11 @@ class SampleStage(Stage):
         raise NotImplementedError
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
-        apply, losses = self.function(), Losses(self.handler)
-        for sample in source:
-            try:
-                sample = apply(sample)
-            except Exception as error:
-                failure = error
-            else:
-                if sample is None:
-                    losses.drop()
-                else:
-                    losses.passed = True
-                    yield sample
-                continue
-            # Outside the except block, so that a deferred error does not show its wrapper as context.
-            try:
-                if not losses.survive(failure):
-                    return
-            finally:
-                del failure
+        return mapped(source, self.function(), Losses(self.handler))
+
+
+def identity(x: Any) -> Any:
+    return x
 
 
 class FilterFunction:

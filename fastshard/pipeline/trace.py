@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from fastshard.errors import nothing_gets_through
+
 
 class Trace:
     """`key` names the item that a stage has just yielded: a key, a list of them for a batch, or None if unknown."""
 
-    __slots__ = ("fuse", "key", "passes", "repeated", "skipped", "stopped")
+    __slots__ = ("fuse", "key", "passes", "repeated", "skipped", "stopped", "suspect")
 
     def __init__(self, fuse: bool = True) -> None:
         self.fuse = fuse
@@ -19,6 +21,13 @@ class Trace:
         self.repeated = 0
         self.passes = 0  # how often an endless source has been through its data
         self.stopped = False
+        self.suspect: tuple[Any, ...] | None = None
+
+    def give_up(self, stage: Any, cause: Exception | None) -> None:
+        """Raises, unless this process sees only part of the data and leaves the verdict to its parent."""
+        if self.suspect is None:
+            raise nothing_gets_through(cause) from cause
+        self.suspect = stage, cause
 
     def take_counts(self) -> tuple[int, int]:
         """(skipped, repeated) since the last call."""
@@ -76,3 +85,11 @@ def keyed(source: Iterable[Any]) -> Iterator[Any]:
         trace.key = own_key(item)
         yield item
         trace.key = None
+
+
+def keyed_by_loader(loader: Any) -> Iterator[Any]:
+    trace = current_trace()
+    for item in loader:
+        keys = loader.last_keys
+        trace.key = keys[0] if len(keys) == 1 and loader.batch_sampler is None else keys
+        yield item

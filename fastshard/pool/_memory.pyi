@@ -6,6 +6,7 @@ class View:
 
 class Slot:
     capacity: int
+    views: int
     def __init__(self, capacity: int, fd: int = -1) -> None: ...
     @staticmethod
     def file_size(capacity: int) -> int: ...

@@ -69,7 +69,7 @@ cdef class Slot:
 
     cdef char* base
     cdef readonly Py_ssize_t capacity
-    cdef Py_ssize_t views
+    cdef readonly Py_ssize_t views
     cdef int owner
 
     def __cinit__(self, Py_ssize_t capacity, int fd=-1):

@@ -79,13 +79,15 @@ class Arena:
         return slot
 
     def claim(self, address: int, size: int) -> Slot | None:
-        """The slot that this buffer mostly fills, the first time that it is asked for."""
+        """Marks as lent the slot that this buffer mostly fills, the first time that it is asked for."""
         slot = self._lendable.get(address)
-        return self._lendable.pop(address) if slot is not None and size > slot.capacity // 4 else None
-
-    def lend(self, slot: Slot) -> int | None:
-        """Marks the slot as the parent's. Returns its descriptor, for the caller to close, if it is new to it."""
+        if slot is None or size <= slot.capacity // 4:
+            return None
         slot.lend()
+        return self._lendable.pop(address)
+
+    def unsent_descriptor(self, slot: Slot) -> int | None:
+        """The descriptor, for the caller to send and close, of a slot that the parent has not mapped."""
         return self._unsent.pop(slot.address, None)
 
     def count_batch(self) -> Sequence[int]:

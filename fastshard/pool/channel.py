@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import errno
+import io
 import os
 import pickle
 import socket
@@ -13,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastshard.errors import WorkerError
+from fastshard.pool.pickling import ResultPickler
 
 _PREFIX = 8
 _FD_SPACE = socket.CMSG_SPACE(253 * 4)  # the most that Linux passes at once
@@ -32,7 +34,7 @@ class Channel:
         self._scratch = [memoryview(bytearray(1 << 17))]
 
     def send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        payload = pickle.dumps(message, 5)
+        payload = self._dumps(message)
         self.unsent += len(payload).to_bytes(_PREFIX, "little")
         self.unsent += payload
         while fds:
@@ -46,6 +48,11 @@ class Channel:
                     raise
                 time.sleep(0.01)
         self.flush()
+
+    def _dumps(self, message: Any) -> bytes:
+        # torch's own pickle of an index that is a view of a tensor would carry that whole tensor.
+        ResultPickler(file := io.BytesIO(), 5).dump(message)
+        return file.getvalue()
 
     def flush(self) -> None:
         try:

@@ -6,6 +6,8 @@ import contextlib
 import pickle
 import traceback
 
+from fastshard.errors import add_note, stray_stop
+
 
 class WorkerTraceback(Exception):
     """The `__cause__` of an exception from a worker: where it was raised there."""
@@ -27,7 +29,7 @@ class Failure:
     def exception(self) -> BaseException:
         error = self._rebuild()
         error.__cause__ = WorkerTraceback(f"{self._where}\n{self._traceback}")
-        vars(error).setdefault("__notes__", []).append(f"Raised {self._where}")
+        add_note(error, f"Raised {self._where}")
         return error
 
     def _rebuild(self) -> BaseException:
@@ -43,5 +45,4 @@ class Failure:
                 message, error = str(loaded), loaded
                 if message == self._message:
                     break
-        # Raised as it is, StopIteration would end the epoch silently.
-        return RuntimeError(self._summary) if isinstance(error, StopIteration) else error
+        return stray_stop() if isinstance(error, StopIteration) else error

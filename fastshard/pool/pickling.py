@@ -20,6 +20,10 @@ def _array_parts(array: Any) -> tuple[Any, ...]:
     """The arguments of `np.ndarray` that rebuild `array`. A dense layout such as channels-last is kept."""
     if array.flags.carray:
         return array.shape, array.dtype.str, pickle.PickleBuffer(array)
+    if 0 in array.strides and array.flags.writeable:  # an expanded tensor
+        stored = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
+        strides = tuple(new if old else 0 for old, new in zip(array.strides, stored.strides))
+        return array.shape, array.dtype.str, pickle.PickleBuffer(stored), 0, strides
     dense = array.transpose(np.argsort(array.strides)[::-1])
     if dense.flags.carray:
         return array.shape, array.dtype.str, pickle.PickleBuffer(dense), 0, array.strides

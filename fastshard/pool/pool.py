@@ -7,6 +7,7 @@ channel asks it to leave; closing its lifeline, which the parent's death also do
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import select
 import signal
@@ -19,7 +20,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastshard.errors import WorkerError
+from fastshard.errors import WorkerError, add_note
 from fastshard.pool._memory import Slot
 from fastshard.pool.channel import Channel
 from fastshard.pool.failure import Failure
@@ -124,17 +125,17 @@ class Pool:
                 self._workers.append(worker := _Worker(index, context, Shipped(job)))
                 self._by_fd[worker.channel.socket.fileno()] = index
                 self._poll.register(worker.channel.socket, select.POLLIN)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                add_note(error, "Each worker needs four file descriptors. Raise 'ulimit -n', or lower num_workers.")
             raise
 
     def send(self, index: int, command: Any) -> None:
         worker = self._workers[index]
-        worker.owed += 1
-        try:
+        with contextlib.suppress(ConnectionError):  # the next read finds the death
             worker.channel.send(command)
-        except ConnectionError:
-            return  # the next read finds the death
+        worker.owed += 1
         if worker.channel.unsent:
             self._poll.modify(worker.channel.socket, select.POLLIN | select.POLLOUT)
 

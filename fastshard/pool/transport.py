@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from fastshard.pool import arena
@@ -21,47 +22,61 @@ class Packer:
         self._stream = io.BytesIO()
         self._pickler = ResultPickler(self._stream, 5, buffer_callback=self._stays_in_band)
         self._ends: list[int] = []
-        self._loans: list[tuple[Slot, int, object]] = []
+        self._loans: list[tuple[Slot, int]] = []
 
     def __len__(self) -> int:
         return len(self._ends)
 
-    def add(self, item: Any) -> None:
-        loans = len(self._loans)
+    def add(self, produce: Callable[[], Any]) -> None:
+        """Adds what `produce` returns. No caller holds it then, so it shows whether the dataset still does."""
+        item = produce()
+        first = len(self._loans)
         try:
             self._pickler.dump(item)
         except BaseException:
-            del self._loans[loans:]
+            for slot, size in self._loans[first:]:
+                slot.view(size, borrowed=True)  # dies at once, which ends the loan
+            del self._loans[first:]
             self._stream.seek(self._ends[-1] if self._ends else 0)
             raise
         finally:
             self._pickler.clear_memo()
+        del item
         self._ends.append(self._stream.tell())
+        for index in range(first, len(self._loans)):
+            slot, size = self._loans[index]
+            # Memory that the dataset can still reach must not also be the user's.
+            if slot.views and (copy := self._copied(memoryview(slot.view(size)), 2 * arena.MAX_UNSENT)) is not None:
+                slot.view(size, borrowed=True)
+                self._loans[index] = copy, size
 
     def _stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        return raw.nbytes < arena.MIN_SLOT or not self._borrow(raw, extra=arena.MAX_UNSENT)
-
-    def _borrow(self, raw: memoryview, extra: int) -> bool:
-        """Queues the slot that holds `raw` for lending, first copying it into one if need be."""
-        holder: Any = raw
-        slot = arena.current.claim(address_of(raw), raw.nbytes)
-        if slot is None and (holder := arena.current.take(raw.nbytes, extra)) is not None:
-            holder.write(raw)
-            slot = arena.current.claim(address_of(holder), raw.nbytes)
+        if raw.nbytes < arena.MIN_SLOT:
+            return True
+        slot = arena.current.claim(address_of(raw), raw.nbytes) or self._copied(raw, arena.MAX_UNSENT)
         if slot is not None:
-            self._loans.append((slot, raw.nbytes, holder))
-        return slot is not None
+            self._loans.append((slot, raw.nbytes))
+        return slot is None
+
+    @staticmethod
+    def _copied(raw: memoryview, extra: int) -> Slot | None:
+        view = arena.current.take(raw.nbytes, extra)
+        if view is None:
+            return None
+        view.write(raw)
+        return arena.current.claim(address_of(view), raw.nbytes)
 
     def send(self, note: Any) -> None:
         with self._stream.getbuffer() as whole, whole[: self._stream.tell()] as used:
-            if used.nbytes >= arena.MIN_SLOT and self._borrow(used, extra=4 * arena.MAX_UNSENT):
-                inline = None
+            inline = None
+            if used.nbytes >= arena.MIN_SLOT and (parcel := self._copied(used, 4 * arena.MAX_UNSENT)) is not None:
+                self._loans.append((parcel, used.nbytes))
             else:
                 inline = bytes(used)
         loans, fds = [], []
-        for slot, size, _ in self._loans:
-            if (fd := arena.current.lend(slot)) is not None:
+        for slot, size in self._loans:
+            if (fd := arena.current.unsent_descriptor(slot)) is not None:
                 fds.append(fd)
             loans.append((slot.address, size, 0 if fd is None else slot.capacity))
         try:

@@ -167,7 +167,8 @@ cdef class SampleReader:
     `survive(error)` raises, or says whether to go on with the next sample.
     """
 
-    cdef readonly bint delivered, stopped
+    cdef readonly bint delivered
+    cdef bint stopped
     cdef object shards, trace, survive, key
     cdef Parser parser
     cdef bytes references

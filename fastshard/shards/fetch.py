@@ -14,6 +14,7 @@ from fastshard.tar._parser import Parser
 from fastshard.tar.members import expand
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
+MAX_GROUPS = 100_000  # past MAX_OPEN shards, the samples whose members are remembered
 
 
 class OpenShards:
@@ -24,7 +25,7 @@ class OpenShards:
         self._options = options
         self._open: dict[int, tuple[int, str]] = {}
         self._checked: dict[int, tuple[int, str]] = {}
-        self._groups: dict[int, list[Group]] = {}
+        self._groups: dict[tuple[int, int], list[Group]] = {}
         self._errors: Mapping[int, Exception] = {}
 
     def next_chunk(self, errors: Mapping[int, Exception]) -> None:
@@ -51,9 +52,7 @@ class OpenShards:
         if length == UNREADABLE:
             raise self._errors[shard]
         fd, url = self.open(shard, stamp)
-        if shard not in self._groups:
-            self._groups[shard] = group_members(Parser(fd, url, self._options.require_end), self._options)
-        group = self._groups[shard][ordinal]
+        group = self._groups_of(shard, stamp, fd)[ordinal]
         if group.error is not None:
             raise group.error
         sample: dict[str, Any] = {"__key__": group.key, "__url__": url}
@@ -61,10 +60,18 @@ class OpenShards:
             sample[field] = expand(member, read_range(fd, member.data_offset, member.size, url), url)
         return sample
 
+    def _groups_of(self, shard: int, stamp: int, fd: int) -> list[Group]:
+        groups = self._groups.pop((shard, stamp), None)
+        if groups is None:
+            groups = group_members(Parser(fd, self._urls[shard], self._options.require_end), self._options)
+            while len(self._groups) > MAX_OPEN and sum(map(len, self._groups.values())) > MAX_GROUPS:
+                del self._groups[next(iter(self._groups))]
+        self._groups[shard, stamp] = groups
+        return groups
+
     def _forget(self, shard: int) -> None:
         os.close(self._open.pop(shard)[0])
         self._checked.pop(shard, None)
-        self._groups.pop(shard, None)
 
     def close(self) -> None:
         for shard in list(self._open):

@@ -18,6 +18,7 @@ from fastshard.tar._parser import Parser
 # In place of a length: the offset counts the shard's groups, or the whole shard could not be scanned.
 IRREGULAR = -1
 UNREADABLE = -2
+REFERENCE_SIZE = 5 * 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Scan:
     stamp: int = 0
     damaged: int = 0
     error: Exception | None = None
+
+    def references(self, shard: int, repeated: bool = False) -> NDArray[np.int64]:
+        """Rows of (shard, offset, length, stamp, repeated), as `SampleReader` takes them."""
+        table = np.empty((len(self.rows), 5), np.int64)
+        table[:] = shard, 0, 0, self.stamp, repeated
+        table[:, 1:3] = self.rows
+        return table
 
 
 def scan_shard(url: str, options: ReadOptions) -> Scan:

@@ -15,11 +15,12 @@ Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
 MAX_SHARDS = 5_000_000
 SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-_SCHEME = re.compile(r"pipe:|[A-Za-z][A-Za-z0-9+.-]*://")
+_SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
-def has_scheme(url: str) -> bool:
-    return _SCHEME.match(url) is not None
+def scheme_of(url: str) -> str | None:
+    match = _SCHEME.match(url)
+    return match and (match[1] or match[2].lower())
 
 
 def expand_urls(urls: Urls) -> list[str]:
@@ -28,6 +29,8 @@ def expand_urls(urls: Urls) -> list[str]:
     >>> expand_urls("train-{00..01}.tar::extra.tar")
     ['train-00.tar', 'train-01.tar', 'extra.tar']
     """
+    if isinstance(urls, dict):
+        raise TypeError("dataset specifications are not supported; list the shards, and mix datasets with RandomMix")
     if isinstance(urls, (str, os.PathLike)):
         urls = [urls]
     shards: list[str] = []
@@ -61,7 +64,7 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def _match(name: str) -> list[str]:
-    if has_scheme(name):
+    if scheme_of(name):
         return [name]
     if name.startswith("~") and not os.path.exists(name):
         name = os.path.expanduser(name)

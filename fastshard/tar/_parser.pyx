@@ -46,7 +46,7 @@ LOOKALIKES = {
     b"<!doctype": "this is an HTML page, not a tar file. Download the shard again.",
     b"<html": "this is an HTML page, not a tar file. Download the shard again.",
     b"<?xml": "this is an XML document, probably a server's error reply, not a tar file. Download the shard again.",
-    b"\x1f\x8b": "this is gzip data, not a plain tar file. Decompress it.",
+    b"\x1f\x8b": "this is gzip data among plain tar files. Decompress it, or name it .tar.gz.",
     b"pk\x03\x04": "this is a zip file, not a tar file. Repack it with tar.",
 }
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from fastshard.vision import _geometry as geometry
-from fastshard.vision import arguments
+from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision.run import Container, Run
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"

@@ -12,8 +12,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from fastshard.vision import _geometry as geometry
-from fastshard.vision import arguments
+from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision._sources import PillowSource, Source, TensorSource
 from fastshard.vision.run import ENCODINGS, PIL_IMAGE, Allocate, Container, Run

@@ -1,0 +1,133 @@
+"""The steps from shard names to samples, for pipelines that are built by hand."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+from fastshard.errors import ShardError
+from fastshard.pipeline.handlers import DRAWS_PER_PASS, Handler, Losses, reraise_exception
+from fastshard.pipeline.reading import samples_of_shards
+from fastshard.pipeline.stage import Stage
+from fastshard.shards._samples import split_name
+from fastshard.shards.grouping import ReadOptions, duplicate_field
+from fastshard.shards.streaming import member_runs
+from fastshard.storage.streams import gopen
+
+Sample = dict[str, Any]
+
+
+def base_plus_ext(path: str) -> tuple[str, str] | tuple[None, None]:
+    """Splits a member's name at the first dot of its file name.
+
+    >>> base_plus_ext("cats/01.seg.png")
+    ('cats/01', 'seg.png')
+    """
+    return split_name(path) or (None, None)
+
+
+def valid_sample(sample: Any) -> bool:
+    return isinstance(sample, dict) and bool(sample) and not sample.get("__bad__", False)
+
+
+def _entries(data: Iterable[Any], losses: Losses) -> Iterator[Sample]:
+    """Yields `{"url": ...}` entries, and notes when an endless list has been through its shards."""
+    seen = set()
+    for opened, entry in enumerate(data, 1):
+        entry = entry if isinstance(entry, dict) else {"url": entry}
+        seen.add(entry["url"])
+        losses.trace.passes = max(losses.trace.passes, opened // (DRAWS_PER_PASS * len(seen)))
+        yield entry
+
+
+def url_opener(data: Iterable[Sample], handler: Handler = reraise_exception, **kw: Any) -> Iterator[Sample]:
+    """Adds an open `stream` to each `{"url": ...}`."""
+    losses = Losses(handler)
+    for entry in _entries(data, losses):
+        try:
+            stream = gopen(entry["url"], **kw)
+        except Exception as error:
+            if losses.survive(error):
+                continue
+            return
+        losses.passed = True
+        yield {**entry, "stream": stream}
+
+
+def tar_file_expander(
+    data: Iterable[Sample],
+    handler: Handler = reraise_exception,
+    select_files: Callable[[str], bool] | None = None,
+    rename_files: Callable[[str], str] | None = None,
+    eof_value: Any = None,
+    *,
+    require_end: bool = True,
+) -> Iterator[Sample]:
+    """Yields `{"fname", "data", "__url__"}` for each file in each `stream`, which it then closes."""
+    losses, options = Losses(handler), ReadOptions(select_files, rename_files, require_end)
+    for entry in data:
+        with contextlib.closing(entry["stream"]) as stream:
+            for _, _, files in losses.surviving(member_runs(stream, str(entry["url"]), options)):
+                for name, _, content in files:
+                    yield {"fname": name, "data": content, "__url__": entry["url"]}
+        if losses.stopped:
+            return
+        if eof_value is not None:
+            yield eof_value
+
+
+def group_by_keys(
+    data: Iterable[Sample],
+    keys: Callable[[str], tuple[Any, Any]] = base_plus_ext,
+    lcase: bool = True,
+    suffixes: Container[str] | None = None,
+    handler: Handler = reraise_exception,
+) -> Iterator[Sample]:
+    """Joins adjacent files with one key, from one shard, into a sample."""
+
+    def grouped() -> Iterator[Sample | ShardError]:
+        sample: Sample = {}
+        problem = None
+        for file in data:
+            key, field = keys(file["fname"]) if file else (None, "")
+            if file and key is None:
+                continue
+            if sample and (key, file.get("__url__")) != (sample["__key__"], sample["__url__"]):
+                yield problem or sample
+                sample, problem = {}, None
+            if not file:
+                continue
+            sample = sample or {"__key__": key, "__url__": file.get("__url__")}
+            field = field.lower() if lcase else field
+            if field in sample:
+                problem = duplicate_field(sample["__url__"], 0, str(key), field)
+            elif suffixes is None or field in suffixes:
+                sample[field] = file["data"]
+        if sample:
+            yield problem or sample
+
+    return Losses(handler).surviving(grouped(), upstream=True)
+
+
+class TarfileToSamples(Stage):
+    """Reads the samples of each `{"url": ...}`, as `WebDataset` would."""
+
+    def __init__(
+        self,
+        handler: Handler = reraise_exception,
+        select_files: Callable[[str], bool] | None = None,
+        rename_files: Callable[[str], str] | None = None,
+        *,
+        require_end: bool = True,
+    ) -> None:
+        self.handler, self.options = handler, ReadOptions(select_files, rename_files, require_end)
+
+    def run(self, source: Iterable[Any]) -> Iterator[Sample]:
+        losses = Losses(self.handler)
+        return samples_of_shards((str(entry["url"]) for entry in _entries(source, losses)), self.options, losses)
+
+
+def tarfile_samples(src: Iterable[Sample], *args: Any, **kw: Any) -> Iterator[Sample]:
+    """`tarfile_to_samples` as a plain function of the shard list."""
+    return TarfileToSamples(*args, **kw).run(src)
