@@ -12,11 +12,12 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from fastshard.errors import stray_stop
 from fastshard.loader.mapstyle import MapFetcher
+from fastshard.pipeline._loops import own_key
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.program import Program
 from fastshard.pipeline.stage import identity
-from fastshard.pipeline.trace import Trace, own_key
+from fastshard.pipeline.trace import Trace
 from fastshard.pool.collate import faster
 
 

@@ -76,3 +76,82 @@ def gather(source, list samples, list keys, Py_ssize_t size, trace):
         keys.append(trace.key)
         if len(samples) >= size:
             break
+
+
+def selected(source, predicate, losses):
+    cdef bint passed = False
+    for sample in source:
+        if not predicate(sample):
+            losses.drop()
+            continue
+        if not passed:
+            passed = losses.passed = True
+        yield sample
+
+
+cpdef own_key(item):
+    return (<dict> item).get("__key__") if type(item) is dict else None
+
+
+def keyed(source, trace):
+    """Iterates over a source that is not ours."""
+    trace.key = None
+    for item in source:
+        trace.key = own_key(item)
+        yield item
+        trace.key = None
+
+
+def through_foreign(stage, source, trace):
+    """Runs a stage that is not ours. If it may have reordered samples, keys are known only where items carry them."""
+    cdef Py_ssize_t pulled = 0
+    cdef bint in_step = True
+
+    def counted():
+        nonlocal pulled
+        for item in source:
+            pulled += 1
+            yield item
+
+    for item in stage(counted()):
+        in_step = in_step and pulled == 1
+        pulled = 0
+        key = own_key(item)
+        if key is not None or not in_step:
+            trace.key = key
+        yield item
+
+
+def keeping_key(f):
+    """`f`, made to pass a dict's `__key__` on to a new dict."""
+
+    def apply(sample):
+        result = f(sample)
+        if result is not sample and isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
+            result["__key__"] = sample["__key__"]
+        return result
+
+    return apply
+
+
+def first_present(list fields, fallback):
+    """A function that picks the first alternative of each field; anything missing or None goes to `fallback`."""
+
+    def apply(sample):
+        cdef list values = []
+        cdef PyObject* found = NULL
+        if type(sample) is not dict:
+            return fallback(sample)
+        for names in fields:
+            for name in <tuple> names:
+                found = PyDict_GetItem(sample, name)
+                if found != NULL:
+                    break
+            else:
+                return fallback(sample)
+            if <object> found is None:
+                return fallback(sample)
+            values.append(<object> found)
+        return tuple(values)
+
+    return apply

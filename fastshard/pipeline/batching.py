@@ -153,7 +153,7 @@ class Unbatched(Stage):
 
     def _rows(self, column: Any, count: int) -> Iterable[Any]:
         if isinstance(column, Mapping):
-            return (dict(zip(column, row)) for row in self._zipped(column.values(), count))
+            return map(dict, map(zip, itertools.repeat(column), self._zipped(column.values(), count)))
         if self._is_nested(column, count):
             return map(list, self._zipped(column, count))
         if len(column) != count:

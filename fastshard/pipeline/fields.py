@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastshard.codecs import Decoder
 from fastshard.errors import add_note, redacted
+from fastshard.pipeline._loops import first_present, keeping_key
 from fastshard.pipeline.handlers import Handler, reraise_exception
 from fastshard.pipeline.stage import SampleStage
 
@@ -89,20 +89,15 @@ class Map(SampleStage):
         self.f, self.handler, self.shown = f, handler, (f,)
 
     def function(self) -> Function:
-        f = self.f
+        return keeping_key(self._transform if type(self.f).__module__.startswith("torchvision.") else self.f)
 
-        def apply(sample: Any) -> Any:
-            try:
-                result = f(sample)
-            except TypeError as error:
-                if type(f).__module__.startswith("torchvision.") and isinstance(sample, (tuple, dict)):
-                    add_note(error, "map() passes the whole sample. For one field use map_tuple() or map_dict().")
-                raise
-            if isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
-                result["__key__"] = sample["__key__"]
-            return result
-
-        return apply
+    def _transform(self, sample: Any) -> Any:
+        try:
+            return self.f(sample)
+        except TypeError as error:
+            if isinstance(sample, (tuple, dict)):
+                add_note(error, "map() passes the whole sample. For one field use map_tuple() or map_dict().")
+            raise
 
 
 class MapDict(SampleStage):
@@ -119,7 +114,8 @@ class MapDict(SampleStage):
         functions = list(self.functions.items())
 
         def apply(sample: dict[str, Any]) -> dict[str, Any]:
-            _require(sample, dict, "map_dict", "dict")
+            if type(sample) is not dict:
+                _require(sample, dict, "map_dict", "dict")
             sample = sample.copy()  # the original may be cached
             for field, function in functions:
                 if field not in sample:
@@ -144,7 +140,8 @@ class MapTuple(SampleStage):
         functions = list(self.functions.items())
 
         def apply(sample: Sequence[Any]) -> tuple[Any, ...]:
-            _require(sample, (tuple, list), "map_tuple", "tuple")
+            if type(sample) is not tuple:
+                _require(sample, (tuple, list), "map_tuple", "tuple")
             values = list(sample)
             for index, function in functions:
                 if index < len(values):
@@ -181,23 +178,7 @@ class ToTuple(SampleStage):
         return values
 
     def function(self) -> Function:
-        if len(self.fields) < 2:
-            return self._pick
-        pick, first_choices = self._pick, operator.itemgetter(*[names[0] for names in self.fields])
-
-        def apply(sample: dict[str, Any]) -> tuple[Any, ...]:
-            if type(sample) is not dict:
-                return pick(sample)
-            try:
-                values = first_choices(sample)
-            except KeyError:
-                values = (None,)
-            for value in values:
-                if value is None:
-                    return pick(sample)
-            return values
-
-        return apply
+        return first_present(self.fields, self._pick)
 
 
 class Rename(SampleStage):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fastshard.order._shuffle import mix_seed, shuffled
+from fastshard.pipeline._loops import selected
 from fastshard.pipeline.handlers import Losses
 from fastshard.pipeline.stage import Stage
 from fastshard.pipeline.trace import current_trace
@@ -68,13 +69,7 @@ class Select(Stage):
         self.predicate, self.shown = predicate, (predicate,)
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
-        predicate, losses = self.predicate, Losses()
-        for sample in source:
-            if predicate(sample):
-                losses.passed = True
-                yield sample
-            else:
-                losses.drop()
+        return selected(source, self.predicate, Losses())
 
 
 class Rsample(Select):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from fastshard.errors import nothing_gets_through
 from fastshard.order._shuffle import mix_seed
 from fastshard.order.references import LOOSE_SAMPLES
+from fastshard.pipeline._loops import keyed, through_foreign
 from fastshard.pipeline.batching import Batched, Keyed, Unbatched, Unlisted
 from fastshard.pipeline.epochs import rank_and_world, worker_and_count
 from fastshard.pipeline.flow import Cached, Detshuffle, Select, Shuffle, Slice
@@ -20,7 +22,7 @@ from fastshard.pipeline.reading import DIRECT_CHUNK, Chunk
 from fastshard.pipeline.source import Order, ShardSource
 from fastshard.pipeline.splitting import split_by_node, split_by_worker
 from fastshard.pipeline.stage import PipelineStage, SampleStage, is_ours, name_of
-from fastshard.pipeline.trace import current_trace, keyed, keyed_by_loader, through_foreign
+from fastshard.pipeline.trace import current_trace, keyed_by_loader
 
 # Stages that give the same samples whether or not they are restarted between passes over the data.
 _STREAMING = (SampleStage, Select, Shuffle, Batched, Unbatched, Unlisted)
@@ -151,7 +153,7 @@ class Program:
             if is_ours(stage):
                 items = stage.run(items)
             else:
-                items = through_foreign(lambda source, stage=stage: invoke(stage, source), items)
+                items = through_foreign(functools.partial(invoke, stage), items, current_trace())
         return items
 
     def _finish(self, items: Iterator[Any], batcher: Batched | None) -> Iterator[Any]:
@@ -183,7 +185,7 @@ class Program:
         elif getattr(self.source, "traces_keys", False):
             items = invoke(self.source)
         else:
-            items = keyed(invoke(self.source))
+            items = keyed(invoke(self.source), current_trace())
         return self._connect(items, stages, seed)
 
     def _repeated(self, stages: list[Any], seed: int) -> Iterator[Any]:

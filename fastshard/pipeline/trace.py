@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,44 +47,10 @@ def current_trace() -> Trace:
     return trace
 
 
-def own_key(item: Any) -> Any:
-    return item.get("__key__") if type(item) is dict else None
-
-
 def count_samples(key: Any) -> int:
     if type(key) is not list:
         return 1
     return sum(map(count_samples, key)) if key and type(key[0]) is list else len(key)
-
-
-def through_foreign(stage: Any, source: Iterable[Any]) -> Iterator[Any]:
-    """Runs a stage that is not ours. If it may have reordered samples, keys are known only where items carry them."""
-    trace = current_trace()
-    pulled = 0
-    in_step = True
-
-    def counted() -> Iterator[Any]:
-        nonlocal pulled
-        for item in source:
-            pulled += 1
-            yield item
-
-    for item in stage(counted()):
-        in_step = in_step and pulled == 1
-        pulled = 0
-        if (key := own_key(item)) is not None or not in_step:
-            trace.key = key
-        yield item
-
-
-def keyed(source: Iterable[Any]) -> Iterator[Any]:
-    """Iterates over a source that is not ours."""
-    trace = current_trace()
-    trace.key = None
-    for item in source:
-        trace.key = own_key(item)
-        yield item
-        trace.key = None
 
 
 def keyed_by_loader(loader: Any) -> Iterator[Any]:
