@@ -23,6 +23,7 @@ from fastshard.tar._parser cimport (
 )
 
 import sys
+from zlib import crc32
 
 import numpy as np
 
@@ -51,6 +52,7 @@ cdef struct Reference:
     int64_t length
     int64_t stamp
     int64_t repeated
+    int64_t checksum  # negative if there is none
 
 
 cdef Py_ssize_t key_size(const char* name, Py_ssize_t size) noexcept nogil:
@@ -83,6 +85,21 @@ cdef inline uint64_t hashed(const char* data, Py_ssize_t size, unsigned char fol
     cdef Py_ssize_t i
     for i in range(size):
         value = (value ^ (<unsigned char> data[i] | fold)) * 0x100000001b3ULL
+    return value
+
+
+cpdef int64_t key_hash(str key) except? -1:
+    """The 64-bit FNV-1a hash of a key, as indexes store it."""
+    cdef bytes raw = key.encode("utf-8", "surrogateescape")
+    return <int64_t> hashed(raw, len(raw), 0)
+
+
+cpdef int64_t checksum(dict sample) except -1:
+    """The CRC-32 of a raw sample's fields, in order, started from the low half of its key's hash."""
+    value = key_hash(sample["__key__"]) & 0xffffffffLL
+    for data in sample.values():
+        if type(data) is bytes:
+            value = crc32(data, value)
     return value
 
 
@@ -146,7 +163,7 @@ cdef bint find_runs(Parser parser, Text* rows, Text* key) except -1 nogil:
 
 
 def find_samples(Parser parser):
-    """Each sample's (offset, length) as an array, or None if the shard is irregular."""
+    """Each sample's (offset, length, hash of the key) as an array, or None if the shard is irregular."""
     cdef Text rows = Text(NULL, 0, 0), key = Text(NULL, 0, 0)
     cdef bint regular
     try:
@@ -154,7 +171,7 @@ def find_samples(Parser parser):
             regular = find_runs(parser, &rows, &key)
         if not regular:
             return None
-        return np.frombuffer(rows.data[:rows.size] if rows.size else b"", np.int64).reshape(-1, 3)[:, :2].copy()
+        return np.frombuffer(rows.data[:rows.size] if rows.size else b"", np.int64).reshape(-1, 3)
     finally:
         free(rows.data)
         free(key.data)
@@ -164,11 +181,12 @@ cdef class SampleReader:
     """Iterates over the samples of the references last given to `start`, leaving each one's key in `trace.key`.
 
     `shards.open(shard, stamp)` gives (fd, url). `shards.read_irregular` takes references of negative length.
-    `survive(error)` raises, or says whether to go on with the next sample.
+    `survive(error)` raises, or says whether to go on with the next sample; without one, errors are raised.
+    `read_ahead=False` is for references in no order.
     """
 
     cdef readonly bint delivered
-    cdef bint stopped
+    cdef bint stopped, read_ahead
     cdef object shards, trace, survive, key
     cdef Parser parser
     cdef bytes references
@@ -176,7 +194,8 @@ cdef class SampleReader:
     cdef int64_t shard
     cdef list raw_fields, fields
 
-    def __cinit__(self, shards, trace, survive):
+    def __cinit__(self, shards, trace, survive, bint read_ahead=True):
+        self.read_ahead = read_ahead
         self.shards, self.trace, self.survive = shards, trace, survive
         self.parser = Parser(-1, "")
         self.raw_fields, self.fields = [b"/"] * MAX_FIELDS, [""] * MAX_FIELDS
@@ -189,11 +208,17 @@ cdef class SampleReader:
         return self
 
     def __next__(self):
+        cdef const Reference* reference
         while self.next < self.count and not self.stopped:
+            reference = <const Reference*> PyBytes_AS_STRING(self.references) + self.next
             self.next += 1
             try:
-                sample = self._read(<const Reference*> PyBytes_AS_STRING(self.references) + self.next - 1)
+                sample = self._read(reference)
+                if reference.checksum >= 0:
+                    self._verify(reference, sample)
             except Exception as error:
+                if self.survive is None:
+                    raise
                 self.trace.key = None
                 self.stopped = not self.survive(error)
             else:
@@ -201,6 +226,16 @@ cdef class SampleReader:
                 self.delivered = True
                 return sample
         raise StopIteration
+
+    cdef int _verify(self, const Reference* reference, dict sample) except -1:
+        if checksum(sample) == reference.checksum:
+            return 0
+        raise ShardError(
+            sample["__url__"],
+            reference.offset if reference.length >= 0 else 0,
+            f"sample {self.key!r} does not match the checksum in the shard's index. Copy the shard again or, "
+            "if it was rewritten on purpose, run fastshard.build_index() on it.",
+        )
 
     cdef dict _read(self, const Reference* reference):
         if reference.length < 0:
@@ -235,7 +270,7 @@ cdef class SampleReader:
             size = end - start
         self.parser.window.aim(self.parser.window.fd, end)
         with nogil:
-            if (start - 512) >> STEP_BITS != end >> STEP_BITS:
+            if self.read_ahead and (start - 512) >> STEP_BITS != end >> STEP_BITS:
                 will_need(self.parser.window.fd, ((end >> STEP_BITS) + STEPS_AHEAD) << STEP_BITS, 1 << STEP_BITS)
             self.parser.window.load(start, size)
         return 0
@@ -255,6 +290,8 @@ cdef class SampleReader:
             sample[self._field(index, parser.name.data + size + 1, parser.name.size - size - 1)] = parser.content()
             index = (index + 1) % MAX_FIELDS
         if sample is None or parser.data_offset + parser.size != reference.offset + reference.length:
+            if reference.checksum >= 0:
+                parser.fail(reference.offset, "the shard does not match its index. Run fastshard.build_index() again.")
             parser.fail(reference.offset, "the shard changed while it was being read. Start the epoch again.")
         return sample
 

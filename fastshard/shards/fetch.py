@@ -6,15 +6,24 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastshard.errors import ShardError
+from fastshard.errors import ShardError, redacted
 from fastshard.shards.grouping import Group, ReadOptions, group_members
 from fastshard.shards.scan import UNREADABLE
 from fastshard.storage.files import open_file, read_range, stamp_of
+from fastshard.storage.streams import is_stream
 from fastshard.tar._parser import Parser
 from fastshard.tar.members import expand
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
 MAX_GROUPS = 100_000  # past MAX_OPEN shards, the samples whose members are remembered
+
+
+def require_seekable(url: str, purpose: str) -> None:
+    if is_stream(url):
+        raise ValueError(
+            f"{purpose} needs local, uncompressed shards, but {redacted(url)} is compressed or remote. "
+            "Download or decompress it first."
+        )
 
 
 class OpenShards:
@@ -52,7 +61,10 @@ class OpenShards:
         if length == UNREADABLE:
             raise self._errors[shard]
         fd, url = self.open(shard, stamp)
-        group = self._groups_of(shard, stamp, fd)[ordinal]
+        groups = self._groups_of(shard, stamp, fd)
+        if ordinal >= len(groups):
+            raise ShardError(url, 0, "the shard has fewer samples than its index. Run fastshard.build_index() again.")
+        group = groups[ordinal]
         if group.error is not None:
             raise group.error
         sample: dict[str, Any] = {"__key__": group.key, "__url__": url}

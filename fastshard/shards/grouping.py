@@ -22,6 +22,11 @@ class ReadOptions:
     rename_files: Callable[[str], str] | None = None
     require_end: bool = True
 
+    @property
+    def takes_all(self) -> bool:
+        """Whether the samples are those that an index or a recorded count describes."""
+        return self.select_files is None and self.rename_files is None
+
     def chosen_name(self, name: str) -> str | None:
         """The member's name after renaming, or None if it is not selected."""
         if self.rename_files is not None:

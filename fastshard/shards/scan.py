@@ -4,60 +4,122 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
-from fastshard.shards._samples import find_samples
+from fastshard.shards._samples import find_samples, key_hash
 from fastshard.shards.grouping import ReadOptions, group_members
+from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, KEY_HASH
+from fastshard.shards.scancache import CachedScan
+from fastshard.shards.sidecars import sidecar_table
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.tar._parser import Parser
 
-# In place of a length: the offset counts the shard's groups, or the whole shard could not be scanned.
-IRREGULAR = -1
-UNREADABLE = -2
-REFERENCE_SIZE = 5 * 8
+T = TypeVar("T")
+
+UNREADABLE = -2  # in place of a length: the whole shard could not be scanned
+NO_CHECKSUM = -1
+REFERENCE_COLUMNS = 6
+REFERENCE_SIZE = REFERENCE_COLUMNS * 8
+SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
 
 
 @dataclass(frozen=True)
 class Scan:
-    """A row (offset, length) for each sample. Damage takes a row too, so that it is raised in its turn."""
+    """A row (offset, length, key hash, and from a sidecar the checksum) for each sample.
 
-    rows: NDArray[np.int64]
+    Damage takes a row too, so that it is raised in its turn. `error` is set when the shard could not be scanned at
+    all, and `first_damage` whenever a row is damaged.
+    """
+
+    table: NDArray[np.int64]
     stamp: int = 0
     damaged: int = 0
     error: Exception | None = None
+    first_damage: Exception | None = None
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        return self.table[:, :KEY_HASH]
+
+    @property
+    def checksums(self) -> NDArray[np.int64] | int:
+        return self.table[:, CHECKSUM] if self.table.shape[1] > CHECKSUM else NO_CHECKSUM
 
     def references(self, shard: int, repeated: bool = False) -> NDArray[np.int64]:
-        """Rows of (shard, offset, length, stamp, repeated), as `SampleReader` takes them."""
-        table = np.empty((len(self.rows), 5), np.int64)
-        table[:] = shard, 0, 0, self.stamp, repeated
-        table[:, 1:3] = self.rows
-        return table
+        return references(shard, self.rows, self.stamp, repeated, self.checksums)
+
+
+def references(
+    shard: NDArray[np.int64] | int,
+    rows: NDArray[np.int64],
+    stamp: NDArray[np.int64] | int,
+    repeated: bool,
+    checksum: NDArray[np.int64] | int,
+) -> NDArray[np.int64]:
+    """Rows of (shard, offset, length, stamp, repeated, checksum), as `SampleReader` takes them."""
+    table = np.empty((len(rows), REFERENCE_COLUMNS), np.int64)
+    for column, values in enumerate((shard, rows[:, 0], rows[:, 1], stamp, repeated, checksum)):
+        table[:, column] = values
+    return table
 
 
 def scan_shard(url: str, options: ReadOptions) -> Scan:
+    """From a fresh sidecar, else the cache, else the shard's headers. All three give the same rows."""
     try:
         fd = open_file(url)
         try:
-            return _scan(fd, url, options)
+            return _recall_or_scan(fd, url, options)
         except OSError as error:
             raise ShardError(url, 0, f"cannot read the shard: {error}") from error
         finally:
             os.close(fd)
     except Exception as error:
-        return Scan(np.array([[0, UNREADABLE]], np.int64), damaged=1, error=error)
+        return Scan(np.array([[0, UNREADABLE, 0]], np.int64), damaged=1, error=error, first_damage=error)
 
 
-def _scan(fd: int, url: str, options: ReadOptions) -> Scan:
+def _recall_or_scan(fd: int, url: str, options: ReadOptions) -> Scan:
+    if not options.takes_all:
+        return scan_headers(fd, url, options)
     stamp = stamp_of(fd)
-    if options.select_files is None and options.rename_files is None:
+    if (table := sidecar_table(fd, url, options.require_end)) is not None:
+        return Scan(table, stamp)
+    cached = CachedScan(fd, url, options.require_end)
+    if (table := cached.load()) is not None:
+        return Scan(table, stamp)
+    scan = scan_headers(fd, url, options)
+    if not scan.damaged:
+        cached.store(scan.table)
+    return scan
+
+
+def scan_headers(fd: int, url: str, options: ReadOptions) -> Scan:
+    stamp = stamp_of(fd)
+    if options.takes_all:
         # Grouping meets the same damage again, and keeps the samples before it.
         with contextlib.suppress(ShardError):
-            if (rows := find_samples(Parser(fd, url, options.require_end))) is not None:
-                return Scan(rows, stamp)
+            if (table := find_samples(Parser(fd, url, options.require_end))) is not None:
+                return Scan(table, stamp)
     groups = group_members(Parser(fd, url, options.require_end), options)
-    rows = np.column_stack([np.arange(len(groups), dtype=np.int64), np.full(len(groups), IRREGULAR)])
-    return Scan(rows, stamp, sum(group.error is not None for group in groups))
+    table = np.array([(ordinal, IRREGULAR, key_hash(group.key)) for ordinal, group in enumerate(groups)], np.int64)
+    errors = [group.error for group in groups if group.error is not None]
+    return Scan(table.reshape(-1, KEY_HASH + 1), stamp, len(errors), first_damage=errors[0] if errors else None)
+
+
+def in_threads(function: Callable[[str], T], urls: Iterable[str]) -> Iterator[T]:
+    """`map`, a few shards at a time."""
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(SCAN_THREADS, "fastshard-scan") as threads:
+        for url in urls:
+            pending.append(threads.submit(function, url))
+            if len(pending) > SCAN_THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -15,6 +15,7 @@ from fastshard.codecs.compression import gzip_compressor
 from fastshard.codecs.encoder import EncoderSpec, make_encoder
 from fastshard.shards.packing import SamplePacker
 from fastshard.storage.publish import PendingFile
+from fastshard.storage.urls import SIDECAR_SUFFIX
 from fastshard.tar._header import HeaderWriter
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class TarWriter(_Closing):
 
     `fileobj` is a path, or a binary stream that stays open. `compress` is "gz", "bz2" or "xz", by default as the
     path's suffix says. `encoder` is as for `make_encoder`. `keep_meta` also stores fields that start with "_".
-    `format` has no effect: the archive is always POSIX tar.
+    `index` writes a sidecar index on closing. `format` has no effect: the archive is always POSIX tar.
 
     >>> with TarWriter(io.BytesIO()) as writer:
     ...     writer.write({"__key__": "0001", "txt": "a cat", "cls": 7})
@@ -76,10 +77,16 @@ class TarWriter(_Closing):
         keep_meta: bool = False,
         mtime: float | None = None,
         format: Any = None,
+        *,
+        index: bool = False,
     ) -> None:
         headers = HeaderWriter(user, group, mode, _DEFAULT_MTIME if mtime is None else int(mtime))
         self._packer = SamplePacker(make_encoder(encoder), headers, keep_meta)
         self._compressor = _compressor(compress, fileobj)
+        self._path = os.path.abspath(fileobj) if isinstance(fileobj, (str, os.PathLike)) else None
+        self._index = index
+        if index and (self._path is None or self._compressor is not None):
+            raise ValueError("index=True needs an uncompressed shard at a local path; write one, or leave out index")
         self._pending: PendingFile | None = None
         if isinstance(fileobj, (str, os.PathLike)):
             self._pending = _create(fileobj)
@@ -108,6 +115,11 @@ class TarWriter(_Closing):
             return
         self._put([bytes(_END_MARKER + -(self._offset + _END_MARKER) % _RECORD)], None)
         self.closed = True
+        if self._index and self._path is not None:
+            # Imported late, because only indexing needs numpy.
+            from fastshard.shards.indexing import index_shard
+
+            index_shard(self._path)
 
     def abort(self) -> None:
         """Discards the file. A stream is left without its end marker, so that readers see that it is incomplete."""
@@ -144,6 +156,9 @@ class TarWriter(_Closing):
         if self._compressor is not None:
             self._write(self._compressor.flush())
         if self._pending is not None:
+            # The index of the shard that this one replaces could pass for its own.
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self._path}{SIDECAR_SUFFIX}")
             self._pending.publish()
         elif hasattr(self.stream, "flush"):
             self.stream.flush()

@@ -12,7 +12,7 @@ from typing import IO
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.streams import gopen, is_remote
 
-_SUFFIX = ".fastshard"  # nothing else in the folder is ever deleted
+SUFFIX = ".fastshard"  # nothing else in the folder is ever deleted
 
 
 class Cache:
@@ -24,7 +24,7 @@ class Cache:
     def open(self, url: str) -> IO[bytes]:
         if not is_remote(url) or url == "-":
             return gopen(url)
-        path = self._folder / (hashlib.sha256(os.fsencode(url)).hexdigest() + _SUFFIX)
+        path = self._folder / (hashlib.sha256(os.fsencode(url)).hexdigest() + SUFFIX)
         if not path.exists():
             self._download(url, path)
         try:
@@ -33,7 +33,8 @@ class Cache:
             return gopen(url)
         with contextlib.suppress(OSError):
             os.utime(path)
-        self._make_room()
+        if self._size > 0:
+            make_room(self._folder, self._size)
         return copy
 
     def _download(self, url: str, path: Path) -> None:
@@ -43,13 +44,15 @@ class Cache:
             if missing := getattr(source, "length", None):  # an HTTP response ends quietly when it is cut
                 raise OSError(f"the connection closed {missing:,} bytes before the end")
 
-    def _make_room(self) -> None:
-        copies = []
-        for path in self._folder.glob(f"*{_SUFFIX}") if self._size > 0 else ():
-            with contextlib.suppress(FileNotFoundError):
-                copies.append((path.stat(), path))
-        total = 0
-        for status, path in sorted(copies, key=lambda copy: -copy[0].st_mtime_ns):
-            total += status.st_size
-            if total > self._size:
-                path.unlink(missing_ok=True)
+
+def make_room(folder: Path, size: float) -> None:
+    """Deletes our least recently used files in `folder` until the rest fit in `size` bytes."""
+    copies = []
+    for path in folder.glob(f"*{SUFFIX}"):
+        with contextlib.suppress(FileNotFoundError):
+            copies.append((path.stat(), path))
+    total = 0
+    for status, path in sorted(copies, key=lambda copy: -copy[0].st_mtime_ns):
+        total += status.st_size
+        if total > size:
+            path.unlink(missing_ok=True)

@@ -11,11 +11,22 @@ from typing import Union
 
 import braceexpand
 
+from fastshard.storage.listings import Listed, read_wids
+
 Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
 MAX_SHARDS = 5_000_000
 SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+SIDECAR_SUFFIX = ".fsidx"
 _SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class ShardList(list[str]):
+    """Shards, with what a wids file said about those that came from one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.listed: dict[str, Listed] = {}
 
 
 def scheme_of(url: str) -> str | None:
@@ -24,7 +35,7 @@ def scheme_of(url: str) -> str | None:
 
 
 def expand_urls(urls: Urls) -> list[str]:
-    """Lists the shards named by brace patterns, globs, folders and files, in a list or joined by `::`.
+    """Lists the shards named by brace patterns, globs, folders, files and wids JSON, in a list or joined by `::`.
 
     >>> expand_urls("train-{00..01}.tar::extra.tar")
     ['train-00.tar', 'train-01.tar', 'extra.tar']
@@ -33,12 +44,17 @@ def expand_urls(urls: Urls) -> list[str]:
         raise TypeError("dataset specifications are not supported; list the shards, and mix datasets with RandomMix")
     if isinstance(urls, (str, os.PathLike)):
         urls = [urls]
-    shards: list[str] = []
+    shards = ShardList()
     for entry in urls:
         if not isinstance(entry, (str, os.PathLike)):
             raise TypeError(f"a shard is named by a string or a path, not by {entry!r}")
         for pattern in _parts(os.fspath(entry)):
-            shards += _expand(pattern)
+            if pattern.endswith(".json") and not scheme_of(pattern):
+                entries = [entry for path in _expand(pattern) for entry in read_wids(path)]
+                shards += [entry.url for entry in entries]
+                shards.listed.update((entry.url, entry) for entry in entries)
+            else:
+                shards += _expand(pattern)
     return shards
 
 
@@ -74,7 +90,7 @@ def _match(name: str) -> list[str]:
         if not found:
             raise FileNotFoundError(f"folder {name!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
     elif glob.has_magic(name) and not os.path.exists(name):
-        found = glob.glob(name, recursive=True)
+        found = [path for path in glob.glob(name, recursive=True) if not path.endswith(SIDECAR_SUFFIX)]
         if not found:
             raise FileNotFoundError(f"no shard matches {name!r}")
     else:
