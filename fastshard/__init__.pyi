@@ -26,6 +26,7 @@ from .filters import (
     Cached as Cached,
     associate as associate,
     batched as batched,
+    bucketed as bucketed,
     decode as decode,
     detshuffle as detshuffle,
     extract_keys as extract_keys,
@@ -69,7 +70,9 @@ from .pipeline.combining import (
 )
 from .pipeline.dataset import WebDataset as WebDataset
 from .pipeline.fluent import FluidInterface as FluidInterface
+from .pipeline.mixing import mix as mix
 from .pipeline.pipeline import DataPipeline as DataPipeline
+from .pipeline.random_access import ShardDataset as ShardDataset
 from .pipeline.stage import PipelineStage as PipelineStage
 from .shardlists import (
     ResampledShards as ResampledShards,
@@ -81,6 +84,7 @@ from .shardlists import (
     split_by_node as split_by_node,
     split_by_worker as split_by_worker,
 )
+from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .tariterators import tarfile_samples as tarfile_samples, tarfile_to_samples as tarfile_to_samples
 from .vision.transform import ImageTransform as ImageTransform

@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
 from fastshard.errors import add_note
-from fastshard.pipeline.trace import Trace
+from fastshard.pipeline.random_access import ShardDataset
+from fastshard.pipeline.trace import Trace, active_trace
 from fastshard.pool import arena
 from fastshard.pool.collate import Rows, default_collate
 from fastshard.vision.fusion import explain_transform, fuse_transform
@@ -43,13 +44,24 @@ def _is_image_folder(dataset: Any) -> bool:
     )
 
 
-def _fused_getter(dataset: Any, allocate: Any) -> Fetch | None:
-    """`dataset.__getitem__` through the image kernel, or None if no part of it is a fusable image folder."""
+def _batch_getter(dataset: Any, fuse: bool, rows: Rows | None) -> Fetch | None:
+    """Reads a whole batch of a `ShardDataset` in one go, also under `Subset`s."""
     if _loads_as(dataset, Subset):
-        inner = _fused_getter(dataset.dataset, allocate)
+        inner = _batch_getter(dataset.dataset, fuse, rows)
+        return inner and (lambda indices: inner([dataset.indices[index] for index in indices]))
+    return dataset.batch_getter(fuse, rows) if _loads_as(dataset, ShardDataset) else None
+
+
+def _fused_getter(dataset: Any, rows: Rows | None) -> Fetch | None:
+    """`dataset.__getitem__` through the image kernel, or None if no part of it can use that."""
+    if _loads_as(dataset, ShardDataset):
+        get_batch = dataset.batch_getter(True, rows)
+        return lambda index: get_batch([index])[0]
+    if _loads_as(dataset, Subset):
+        inner = _fused_getter(dataset.dataset, rows)
         return inner and (lambda index: dataset[index] if isinstance(index, list) else inner(dataset.indices[index]))
     if _loads_as(dataset, ConcatDataset):
-        parts = [_fused_getter(part, allocate) for part in dataset.datasets]
+        parts = [_fused_getter(part, rows) for part in dataset.datasets]
 
         def get_from_part(index: int) -> Any:
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
@@ -61,6 +73,7 @@ def _fused_getter(dataset: Any, allocate: Any) -> Fetch | None:
     if not _is_image_folder(dataset) or (fused := fuse_transform(transform := dataset.transform)) is None:
         return None
     takes_jpeg = fused.takes_jpeg("pil")
+    allocate = None if rows is None else functools.partial(rows.allocate, None)
 
     def get_image(index: int) -> Any:
         if dataset.transform is not transform:
@@ -133,6 +146,15 @@ def _gatherer(dataset: Any) -> Callable[[np.ndarray], list[torch.Tensor]] | None
     return gather
 
 
+def _unfused(fetch: Fetch, index: Any) -> Any:
+    """Lets `fuse=False` reach a `ShardDataset` inside any wrapper."""
+    token = active_trace.set(Trace(fuse=False))
+    try:
+        return fetch(index)
+    finally:
+        active_trace.reset(token)
+
+
 class MapFetcher:
     """`fetch(index)` gives what torch's fetcher would."""
 
@@ -140,11 +162,14 @@ class MapFetcher:
         self._dataset, self._collate, self._trace = dataset, collate, trace
         stacks = batching and collate is default_collate
         self._rows = Rows(0)
-        allocate = functools.partial(self._rows.allocate, None) if stacks else None
-        self._fused = _fused_getter(dataset, allocate) if trace.fuse else None
+        rows = self._rows if stacks else None
+        self._whole = _batch_getter(dataset, trace.fuse, rows) if batching else None
+        self._fused = _fused_getter(dataset, rows) if trace.fuse and self._whole is None else None
         self._gather = _gatherer(dataset) if stacks else None
         self.gathers = self._gather is not None
         self.fetch: Fetch = self._gathered if self.gathers else self._batch if batching else self._single
+        if not trace.fuse:
+            self.fetch = functools.partial(_unfused, self.fetch)
 
     def _single(self, index: Any) -> Any:
         self._trace.key = index
@@ -152,7 +177,11 @@ class MapFetcher:
 
     def _batch(self, indices: Any) -> Any:
         dataset, trace = self._dataset, self._trace
-        if self._fused is not None:
+        if self._whole is not None:
+            trace.key = indices = list(indices)
+            self._rows.next_batch(len(indices))
+            samples = self._whole(indices)
+        elif self._fused is not None:
             indices = list(indices)
             self._rows.next_batch(len(indices))
             samples = [self._fused(trace.key) for trace.key in indices]
@@ -213,6 +242,8 @@ def describe(dataset: Any, stacks: bool, fuse: bool) -> Sequence[str]:
         return describe(dataset.dataset, False, fuse)
     if _loads_as(dataset, ConcatDataset):
         return list(dict.fromkeys(line for part in dataset.datasets for line in describe(part, False, fuse)))
+    if isinstance(dataset, ShardDataset):
+        return dataset.describe(fuse)
     if fuse and _is_image_folder(dataset) and dataset.transform is not None:
         return explain_transform(dataset.transform, "pil")
     return [

@@ -31,7 +31,7 @@ def shard_counts(urls: Sequence[str], options: ReadOptions, exact: bool = False)
     A wids file's counts travel with the list that `expand_urls` returned, so pass that list itself.
     """
     counts = np.fromiter(_recorded(urls, options, exact), np.int64, len(urls))
-    unknown = np.flatnonzero(counts == _UNKNOWN)
+    unknown = np.flatnonzero(counts == _UNKNOWN).tolist()
     counts[unknown] = list(in_threads(functools.partial(_scanned, options), (urls[shard] for shard in unknown)))
     return counts
 
@@ -88,7 +88,7 @@ def _scanned(options: ReadOptions, url: str) -> int:
             f"cannot count the samples in {redacted(url)}, which is compressed or remote. Give the shards as a wids "
             "JSON file, put a sizes.json beside local ones, use local uncompressed shards, or set epoch_size."
         )
-    return len(scan_shard(url, options).rows)
+    return len(scan_shard(url, options, keep=True).rows)
 
 
 def _size(url: str) -> int:

@@ -28,6 +28,8 @@ UNREADABLE = -2  # in place of a length: the whole shard could not be scanned
 NO_CHECKSUM = -1
 REFERENCE_COLUMNS = 6
 REFERENCE_SIZE = REFERENCE_COLUMNS * 8
+# Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
+SMALL_SAMPLE = 16 << 10
 SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
 
 
@@ -71,12 +73,15 @@ def references(
     return table
 
 
-def scan_shard(url: str, options: ReadOptions) -> Scan:
-    """From a fresh sidecar, else the cache, else the shard's headers. All three give the same rows."""
+def scan_shard(url: str, options: ReadOptions, keep: bool = False) -> Scan:
+    """From a fresh sidecar, else the cache, else the shard's headers. All three give the same rows.
+
+    `keep` caches the scan even where that would slow an epoch that is about to read the shard.
+    """
     try:
         fd = open_file(url)
         try:
-            return _recall_or_scan(fd, url, options)
+            return _recall_or_scan(fd, url, options, keep)
         except OSError as error:
             raise ShardError(url, 0, f"cannot read the shard: {error}") from error
         finally:
@@ -85,7 +90,7 @@ def scan_shard(url: str, options: ReadOptions) -> Scan:
         return Scan(np.array([[0, UNREADABLE, 0]], np.int64), damaged=1, error=error, first_damage=error)
 
 
-def _recall_or_scan(fd: int, url: str, options: ReadOptions) -> Scan:
+def _recall_or_scan(fd: int, url: str, options: ReadOptions, keep: bool) -> Scan:
     if not options.takes_all:
         return scan_headers(fd, url, options)
     stamp = stamp_of(fd)
@@ -95,7 +100,7 @@ def _recall_or_scan(fd: int, url: str, options: ReadOptions) -> Scan:
     if (table := cached.load()) is not None:
         return Scan(table, stamp)
     scan = scan_headers(fd, url, options)
-    if not scan.damaged:
+    if not scan.damaged and (keep or os.fstat(fd).st_size > SMALL_SAMPLE * len(scan.table)):
         cached.store(scan.table)
     return scan
 
