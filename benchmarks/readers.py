@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import sys
 from collections.abc import Iterable
 from types import SimpleNamespace
 
@@ -11,8 +10,9 @@ import torch
 
 def stand_in(library: str) -> None:
     """Makes `import webdataset` give `library`. Call it before importing either reader."""
-    sys.modules["webdataset"] = importlib.import_module(library)
-    if library == "webdataset":
+    if library == "fastshard":
+        importlib.import_module(library).replace_webdataset()
+    else:
         # Its 1.0.2 marks the end of each shard with an empty dict, on which open_clip's training reader fails.
         steps = importlib.import_module("webdataset.tariterators")
         steps.tar_file_expander = functools.partial(steps.tar_file_expander, eof_value=None)

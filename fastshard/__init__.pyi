@@ -9,6 +9,7 @@ from . import (
     utils as utils,
     writer as writer,
 )
+from .alias import replace_webdataset as replace_webdataset
 from .codecs import (
     Continue as Continue,
     Decoder as Decoder,
@@ -86,7 +87,11 @@ from .shardlists import (
 )
 from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
-from .tariterators import tarfile_samples as tarfile_samples, tarfile_to_samples as tarfile_to_samples
+from .tariterators import (
+    cached_tarfile_to_samples as cached_tarfile_to_samples,
+    tarfile_samples as tarfile_samples,
+    tarfile_to_samples as tarfile_to_samples,
+)
 from .vision.transform import ImageTransform as ImageTransform
 
 __version__: str

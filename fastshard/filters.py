@@ -2,6 +2,7 @@
 
 from fastshard.pipeline.batching import (
     Batched as batched,
+    Bucketed as bucketed,
     Unbatched as unbatched,
     Unlisted as unlisted,
     default_collation_fn,
@@ -37,6 +38,7 @@ __all__ = [
     "_shuffle",
     "associate",
     "batched",
+    "bucketed",
     "decode",
     "default_collation_fn",
     "detshuffle",

@@ -1,10 +1,12 @@
 """The names of `webdataset.tariterators`."""
 
 from fastshard.pipeline.tarstages import (
+    TarfileToSamples as cached_tarfile_to_samples,
     TarfileToSamples as tarfile_to_samples,
     base_plus_ext,
     group_by_keys,
     tar_file_expander,
+    tar_file_iterator,
     tarfile_samples,
     url_opener,
     valid_sample,
@@ -12,8 +14,10 @@ from fastshard.pipeline.tarstages import (
 
 __all__ = [
     "base_plus_ext",
+    "cached_tarfile_to_samples",
     "group_by_keys",
     "tar_file_expander",
+    "tar_file_iterator",
     "tarfile_samples",
     "tarfile_to_samples",
     "url_opener",

@@ -61,7 +61,7 @@ def test_shards_are_opened_only_when_needed():
     assert len(list(tables)) > 990
 
 
-@pytest.mark.parametrize("size", [None, 7])
+@pytest.mark.parametrize("size", [1, 7])
 def test_chunks_do_not_depend_on_blocks(size):
     rows = np.random.default_rng(0).integers(0, 100_000, (500, 5))
     cuts = [[chunk.tolist() for chunk in chunked(np.array_split(rows, parts), lambda: size)] for parts in (1, 3, 200)]

@@ -92,3 +92,16 @@ def test_a_scheme_of_ones_own(paths, monkeypatch):
         list(WebDataset("mine://1"))
     monkeypatch.setitem(fastshard.gopen_schemes, "mine", lambda url, mode, bufsize: open(paths[int(url[-1])], mode))  # noqa: SIM115
     assert keys(WebDataset("mine://1")) == list(range(30, 60))
+
+
+def test_a_bad_download_does_not_stay_in_the_cache(paths, tmp_path):
+    dataset, good = WebDataset(f"pipe:cat {paths[0]}", cache_dir=tmp_path / "cache"), Path(paths[0]).read_bytes()
+    Path(paths[0]).write_bytes(b"<html>try later</html>")
+    with pytest.raises(ShardError, match="HTML"):
+        list(dataset)
+    Path(paths[0]).write_bytes(good)
+    assert keys(dataset) == list(range(30))
+
+
+def test_a_command_in_a_list_is_taken_as_it_is(paths):
+    assert keys(WebDataset([f"pipe:X={paths[0]}; cat ${{X}} # a::b"])) == list(range(30))

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import itertools
 import pickle
 import random
 import tarfile
@@ -113,6 +114,9 @@ BUILT = {
     "steps": by_steps,
     "seeded list": lambda wds, urls: wds.DataPipeline(wds.SimpleShardList(urls, seed=3), wds.tarfile_samples),
     "workers": lambda wds, urls: wds.WebLoader(hand_built(wds, urls, wds.to_tuple("cls")), 3, num_workers=3),
+    "slice per worker": lambda wds, urls: wds.WebLoader(
+        labels(wds.WebDataset(urls, shardshuffle=False)).slice(3), batch_size=None, num_workers=2
+    ),
     "epoch per worker": lambda wds, urls: wds.WebLoader(
         hand_built(wds, urls, wds.to_tuple("cls"), wds.batched(2)).with_epoch(9), batch_size=None, num_workers=2
     ),
@@ -268,3 +272,40 @@ def test_a_missing_field_names_the_sample_and_a_dotted_key(tmp_path):
     path = write_tar(tmp_path / "a.tar", [("clip.1.jpg", b"")])
     with pytest.raises(ValueError, match=r"sample 'clip' in .*a.tar has no field 'jpg'.*\['1.jpg'\].*first dot"):
         list(fastshard.WebDataset(path).decode().to_tuple("jpg"))
+
+
+def every_nth(source):
+    _, _, worker, workers = fastshard.utils.pytorch_worker_info()
+    return itertools.islice(source, worker, None, workers)
+
+
+@pytest.mark.parametrize("kind", [fastshard.DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda wds, u: wds.DataPipeline(wds.SimpleShardList(u), wds.detshuffle(9), every_nth, wds.tarfile_to_samples()),
+        lambda wds, u: wds.DataPipeline(wds.SimpleShardList(u), wds.shuffle(9, seed=0), every_nth, wds.tarfile_samples),
+        lambda wds, u: wds.WebDataset(u, shardshuffle=9, workersplitter=None).shuffle(9, seed=1).compose(every_nth),
+    ],
+)
+def test_a_seeded_order_can_be_split_by_hand_whatever_ran_before(urls, kind, make):
+    dataset = make(fastshard, urls)
+    for workers in (1, 2, 3, 2):
+        assert sorted(int(s["__key__"]) for s in kind(dataset, None, num_workers=workers)) == list(range(22))
+
+
+def test_subclasses_and_their_attributes(urls):
+    class Own(fastshard.WebDataset):
+        def iterator1(self):
+            self.epochs = 10
+            return itertools.islice(super().iterator1(), 2)
+
+    loader = fastshard.WebLoader(Own(urls).repeat(2), batch_size=None)
+    loader.epochs = loader.loader = loader.stats = 3
+    assert [sample["__key__"] for sample in loader] == ["000000", "000001"] * 2
+
+
+def test_an_endless_list_of_empty_shards_raises(tmp_path):
+    shards = fastshard.ResampledShards(write_tar(tmp_path / "empty.tar", []))
+    with pytest.raises(RuntimeError, match="yields nothing"):
+        list(fastshard.DataPipeline(shards, fastshard.tarfile_to_samples()).with_epoch(3))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from fastshard.loader import mapstyle
+from fastshard.loader import mapstyle, state
 from fastshard.loader.iterator import LoaderIterator
-from fastshard.loader.stats import Progress, Stats, unpack_keys
+from fastshard.loader.position import Tracker, unpack_keys
+from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
@@ -20,7 +22,7 @@ from fastshard.pool.collate import default_collate, faster
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Reading(Generic[T_co]):
+class Reading(Generic[T_co]):
     """Like `property`, but a subclass may still assign an attribute of that name for itself."""
 
     def __init__(self, read: Callable[[Any], T_co]) -> None:
@@ -31,10 +33,11 @@ class _Reading(Generic[T_co]):
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
-    """`torch.utils.data.DataLoader` on fastshard's worker pool, with three more arguments.
+    """`torch.utils.data.DataLoader` on fastshard's worker pool, with four more arguments.
 
     `fuse=False` runs image transforms as written. `shuffle_buffer=N` mixes the samples of all workers of an iterable
-    dataset through a reservoir of N. `device` delivers batches there.
+    dataset through a reservoir of N. `device` delivers batches there. `seed` fixes the sampler and each
+    batch's random draws, whatever the number of workers, so that they can be resumed exactly.
 
     >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
@@ -63,6 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fuse: bool = True,
         shuffle_buffer: int = 0,
         device: torch.device | str | int | None = None,
+        seed: int | None = None,
     ) -> None:
         if shuffle and isinstance(dataset, DataPipeline):
             raise ValueError("shuffle=True is for map-style datasets; use WebDataset(shardshuffle=True).shuffle(1000)")
@@ -95,17 +99,33 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.shuffle_buffer = shuffle_buffer
         # Not `device`: subclasses of torch's loader often have an attribute of their own by that name.
         self._target_device = None if device is None else torch.device(device)
-        self._progress = Progress()
+        self.seed = None if seed is None else operator.index(seed)
+        self._tracker = Tracker()
 
-    @_Reading
+    @Reading
     def stats(self) -> Stats:
         """Counts and timings of the latest epoch."""
-        return self._progress.stats
+        return self._tracker.progress.stats
 
-    @_Reading
+    @Reading
     def last_keys(self) -> list[Any]:
         """The keys, or a map-style dataset's indices, of the samples in the batch just delivered."""
-        return unpack_keys(self._progress.keys)
+        return unpack_keys(self._tracker.progress.keys)
+
+    def __len__(self) -> int:
+        if not iterates_as_built(self.dataset) or type(self.dataset).__len__ is not DataPipeline.__len__:  # type: ignore[attr-defined]
+            return super().__len__()
+        work = self._work()
+        return work.dataset.length_under(work.batcher(), max(1, self.num_workers), work.kind is Kind.PLANNED)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as a few KB of plain data."""
+        return state.save(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from a saved position."""
+        state.load(self, state_dict)
+        self._iterator = None  # persistent workers would not have the saved epoch's seeds
 
     def explain(self) -> None:
         """Prints how an epoch will run: the order, what is fused, and how to fuse what is not."""
@@ -130,7 +150,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if iterates_as_built(self.dataset) and self.dataset.program().plannable:  # type: ignore[attr-defined]
             kind = Kind.PLANNED
         return Work(
-            kind, self.dataset, self._auto_collation, self.batch_size, self.collate_fn, self.drop_last, self.fuse
+            kind,
+            self.dataset,
+            self._auto_collation,
+            self.batch_size,
+            self.collate_fn,
+            self.drop_last,
+            self.fuse,
+            self.seed,
         )
 
     def _get_iterator(self) -> LoaderIterator:

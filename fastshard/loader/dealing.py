@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from fastshard.loader.protocol import Begin, Delivery, Finish, State
-from fastshard.loader.stats import PackedKeys, Stats
+from fastshard.loader.position import PackedKeys
+from fastshard.loader.protocol import Begin, Delivery, Finish, Seeded, State
+from fastshard.loader.stats import Stats
 from fastshard.pipeline.program import Program
 from fastshard.pool.failure import Failure
 from fastshard.pool.pool import Pool
@@ -26,6 +28,18 @@ def batch_length(index: Any, batching: bool) -> int:
     if (batching or type(index) is list) and hasattr(index, "__len__"):
         return len(index)
     return 1
+
+
+class DatasetStates:
+    """What each worker's copy of the dataset said after its latest delivered batch, and whose turn is next."""
+
+    def __init__(self, workers: int, saved: Any) -> None:
+        self.turn = saved["turn"] if saved else 0
+        self.by_worker = list(saved["workers"]) if saved else [None] * workers
+
+    def read(self) -> dict[str, Any]:
+        states = [pickle.loads(state) if type(state) is bytes else state for state in self.by_worker]
+        return {"turn": self.turn, "workers": states}
 
 
 class Dealer:
@@ -48,16 +62,21 @@ class Dealer:
         self._ready: deque[Delivery] = deque()
         self._error: BaseException | None = None
         self._last_error: Exception | None = None
+        self.dataset_states = DatasetStates(pool.size, None)
         pool.abandon_replies()
 
-    def start(self, prefetch: int) -> None:
-        for _ in range(prefetch):
-            for worker in range(self._pool.size):
-                self._deal(worker, State.STARVED, 0, None)
+    def start(self, prefetch: int, saved: Any = None) -> None:
+        size = self._pool.size
+        self.dataset_states = DatasetStates(size, saved)
+        for turn in range(prefetch * size):
+            self._deal((self.dataset_states.turn + turn) % size, State.STARVED, 0, None)
 
     def _send(self, worker: int, task: Any) -> None:
-        self._pool.send(worker, (None if worker in self._sent else self._begin, task))
-        self._sent.setdefault(worker, deque()).append(task)
+        begin = None
+        if worker not in self._sent:
+            begin = self._begin._replace(dataset_state=self.dataset_states.by_worker[worker])
+        self._pool.send(worker, (begin, task))
+        self._sent.setdefault(worker, deque()).append(task.indices if type(task) is Seeded else task)
         self._awaited.append(worker)
 
     def _next_task(self) -> Any:
@@ -69,6 +88,8 @@ class Dealer:
             return _EXHAUSTED
 
     def _deal(self, worker: int, state: int, backlog: int, extra: Any) -> None:
+        if type(extra) is bytes:
+            self.dataset_states.by_worker[worker], self.dataset_states.turn = extra, (worker + 1) % self._pool.size
         if state != State.ENDED and (task := self._next_task()) is not _EXHAUSTED:
             self._send(worker, task)
 
@@ -135,10 +156,11 @@ class Dealer:
 class PlanDealer(Dealer):
     """Deals chunks. When they run out, the worker with the last one closes the epoch with the others' leftovers."""
 
-    def start_plan(self, program: Program, prefetch: int) -> None:
+    def start_plan(self, program: Program, first_chunk: int, prefetch: int) -> None:
         self._chunking = program.chunking()
         self._wanted = wanted = [self._chunking.size]
-        self._tasks = enumerate(program.chunks(self._begin.seed, lambda: wanted[0]))
+        self._begin = self._begin._replace(limit=program.limit, quota=self._chunking.items)
+        self._tasks = program.tasks(self._begin.epoch, lambda: wanted[0], first_chunk)
         self._dealt: list[float] = [0] * self._pool.size
         self._live: dict[int, None] = {}  # in the order of their latest chunks
         self._hopeless: set[int] = set()
@@ -154,16 +176,16 @@ class PlanDealer(Dealer):
         self._wanted[0] = self._chunking.size_after(self._dealt[worker])
         if (task := self._next_task()) is _EXHAUSTED:
             return False
-        self._dealt[worker] += task[1].samples
+        self._dealt[worker] += task.chunk.samples
         self._live.pop(worker, None)
         self._live[worker] = None
-        self._send(worker, (task[0], tuple(task[1])))
+        self._send(worker, (tuple(task.chunk), task.seed, task.halve_in))
         return True
 
     def _deal(self, worker: int, state: int, backlog: int, extra: Any) -> None:
         starved = state in (State.STARVED, State.HOPELESS)
         (self._hopeless.add if state == State.HOPELESS else self._hopeless.discard)(worker)
-        if starved and self._chunking.size is not None and not self._sent[worker]:
+        if starved and not self._sent[worker]:
             self._dealt[worker] = math.inf  # stages drop or hold samples, so the limit says nothing about its needs
         if state == State.ENDED:
             self._live.pop(worker, None)

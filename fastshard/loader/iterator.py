@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import warnings
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -15,15 +14,16 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
 from torch.utils.data.graph_settings import apply_sharding
 
-from fastshard.loader import local
-from fastshard.loader.dealing import Dealer, PlanDealer
-from fastshard.loader.protocol import Begin, Delivery
+from fastshard.errors import WorkerError
+from fastshard.loader.agreement import Agreement
+from fastshard.loader.position import Position, Progress
+from fastshard.loader.protocol import Delivery
+from fastshard.loader.running import Runner
 from fastshard.loader.serving import Job
-from fastshard.loader.stats import Progress, Stats
+from fastshard.loader.stats import Stats
 from fastshard.loader.transfer import Transfer
 from fastshard.loader.work import Kind
-from fastshard.order._shuffle import mix_seed
-from fastshard.pipeline.stage import identity
+from fastshard.pipeline.epochs import rank_and_world
 from fastshard.pool import arena
 from fastshard.pool.pool import Pool
 
@@ -42,110 +42,90 @@ class LoaderIterator(_BaseDataLoaderIter):
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        super().__init__(loader)
+        self._tracker = tracker = loader._tracker
+        if tracker.resume is None:
+            super().__init__(loader)
+        else:
+            with torch.random.fork_rng(devices=()):  # the unbroken run drew this epoch's seed before it was saved
+                super().__init__(loader)
+            self._base_seed = tracker.resume.base_seed
         self._work = work = loader._work()
-        self._shuffle_buffer, self._in_order, self._prefetch = (
+        self._runner = Runner(
+            work,
+            self._index_sampler,
             loader.shuffle_buffer,
+            loader.prefetch_factor or 0,
             loader.in_order,
-            loader.prefetch_factor,
+            self._timeout,
         )
-        # With a shuffle buffer, samples arrive in plain lists and are collated after it.
-        self._fetching = (
-            dataclasses.replace(work, collate_fn=identity, drop_last=False) if self._shuffle_buffer else work
-        )
-        self._program = self._fetching.program() if work.kind is Kind.PLANNED else None
         device = loader._target_device
         self._transfer = Transfer(self._pin_memory, device) if self._pin_memory or device is not None else None
-        self._pool: Pool | None = None
-        self._dealer: Dealer | None = None
-        self._epochs_begun = 0
+        self._agreement: Agreement | None = None
         is_datapipe = isinstance(work.dataset, (IterDataPipe, MapDataPipe))
         if self._num_workers == 0:
             if self._timeout != 0:
                 raise AssertionError("a timeout needs num_workers > 0")
             if is_datapipe:
                 apply_sharding(work.dataset, self._world_size, self._rank)
-            self._adopt(loader)
+            self._begin()
             return
-        if not self._prefetch:
+        if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
         init_fn = loader.worker_init_fn
         if is_datapipe:
             init_fn = functools.partial(_sharding_worker_init_fn, init_fn, self._world_size, self._rank)
-        job = Job(self._fetching, self._num_workers, int(self._base_seed), self._shared_seed, init_fn)
+        job = Job(
+            self._runner.fetching, self._num_workers, int(self._base_seed), self._shared_seed, init_fn, rank_and_world()
+        )
         started = perf_counter()
-        self._pool = Pool(loader.multiprocessing_context or torch.multiprocessing, self._num_workers, job)
+        self._runner.pool = Pool(loader.multiprocessing_context or torch.multiprocessing, self._num_workers, job)
         self._reset(loader, first_iter=True)
         self._progress.stats.started = started
 
     @property
     def reusable(self) -> bool:
-        return self._pool is not None and self._pool.close.alive
+        return self._runner.pool is not None and self._runner.pool.close.alive
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
-        self._adopt(loader)
-
-    def _adopt(self, loader: DataLoader[Any]) -> None:
-        self._progress = loader._progress = Progress()
         self._begin()
 
     def _begin(self) -> None:
-        work = self._fetching
-        stats = self._progress.stats = Stats(workers=self._num_workers)
-        self._unclaimed_epoch = None
-        seed = mix_seed(int(self._base_seed), self._epochs_begun)
-        self._epochs_begun += 1
-        if self._program is not None:
-            self._unclaimed_epoch = work.dataset.epochs.value
-            seed = work.dataset.epoch_seed(self._unclaimed_epoch)
-        if self._pool is not None:
-            self._dealer = self._start_dealing(self._pool, seed, stats)
-            self._next = self._dealer.next
-        elif work.kind is Kind.SAMPLED:
-            self._next = local.sampled(work, self._index_sampler, self._sampler_iter)
-        elif work.kind is Kind.PLANNED:
-            self._next = local.planned(work, seed, stats)
+        tracker = self._tracker
+        self._progress = tracker.progress = Progress(Stats(workers=self._num_workers))
+        self._resumes = tracker.resume
+        if tracker.resume is None:
+            self._position = Position(self._work.epoch(self._work.epochs(tracker).value), int(self._base_seed))
         else:
-            self._next = local.whole(work, stats)
-        if self._shuffle_buffer:
-            self._next = local.mixed(self._next, self._shuffle_buffer, seed, self._work, stats)
-            self._dealer = None
-
-    def _start_dealing(self, pool: Pool, seed: int, stats: Stats) -> Dealer:
-        tasks = self._sampler_iter if self._work.kind is Kind.SAMPLED else itertools.repeat(None)
-        arguments = (
-            pool,
-            Begin(seed, self._shared_seed),
-            tasks,
-            stats,
-            self._work.batching,
-            self._in_order,
-            self._timeout,
-        )
-        if self._program is None:
-            (dealer := Dealer(*arguments)).start(self._prefetch or 0)
-        else:
-            (dealer := PlanDealer(*arguments)).start_plan(self._program, self._prefetch or 0)
-        return dealer
+            self._position = dataclasses.replace(tracker.resume)
+        self._unclaimed = True
+        self._next = self._runner.start(self._position, self._progress.stats, self._shared_seed, self._sampler_iter)
 
     def _claim_epoch(self) -> None:
         """The epoch advances with the first batch. If another iterator got there first, this one takes the next."""
-        epochs = self._work.dataset.epochs
-        if epochs.value != self._unclaimed_epoch:
+        tracker, program = self._tracker, self._runner.program
+        epochs = self._work.epochs(tracker)
+        overtaken = epochs.value != self._position.epoch.number and self._work.is_seeded()
+        if overtaken or tracker.resume is not self._resumes:
+            self._sampler_iter = iter(self._index_sampler)
             self._begin()
         epochs.set(epochs.value + 1)
-        self._unclaimed_epoch = None
+        tracker.resume = tracker.resume_state = None
+        self._progress.position, self._unclaimed = self._position, False
+        if program is not None and program.splits and self._world_size > 1:
+            self._agreement = vars(program.source).get("agreement") or Agreement(program.source.urls)
+            vars(program.source)["agreement"] = self._agreement
+            self._agreement.begin(program, self._position.epoch)
 
     def __next__(self) -> Any:
         if profiler._is_profiler_enabled:
             with profiler.record_function(self._profile_name):
-                return self._deliver()
-        return self._deliver()
+                return self._next_data()
+        return self._next_data()
 
-    def _deliver(self) -> Any:
+    def _next_data(self) -> Any:
         started = perf_counter()
-        if self._unclaimed_epoch is not None:
+        if self._unclaimed:
             self._claim_epoch()
         progress = self._progress
         try:
@@ -153,11 +133,20 @@ class LoaderIterator(_BaseDataLoaderIter):
         except StopIteration:
             self._end_epoch()
             raise
+        except Exception as error:
+            if self._work.kind is Kind.SAMPLED and not isinstance(error, WorkerError):
+                self._position.batches += 1  # the sampler has moved on
+                progress.keys = ()
+            raise
+        if self._agreement is not None:
+            self._agreement.advance()
         if self._transfer is not None:
             batch = self._transfer.finish(batch)
-            for upcoming in self._dealer.upcoming() if self._dealer is not None else ():
+            dealer = self._runner.dealer
+            for upcoming in dealer.upcoming() if dealer is not None and not self._runner.shuffle_buffer else ():
                 self._transfer.start(upcoming)
         self._num_yielded += 1
+        self._position.batches += 1
         stats = progress.stats
         stats.batches += 1
         stats.samples += count
@@ -165,28 +154,23 @@ class LoaderIterator(_BaseDataLoaderIter):
         stats.wait_seconds += now - started
         return batch
 
-    _next_data = _deliver
-
     def _end_epoch(self) -> None:
         if self._next is _ended:
             return
-        self._next, self._dealer = _ended, None
+        self._next, self._runner.dealer, self._progress.position = _ended, None, None
         arena.current.release()
         if not self._persistent_workers:
             self._shutdown_workers()
-        stats = self._progress.stats
-        if stats.skipped:
-            warnings.warn(
-                f"handlers skipped {stats.skipped:,} samples or damaged shards in this epoch, and {stats.samples:,} "
-                "samples were delivered; see loader.stats",
-                stacklevel=4,
-            )
+        if self._agreement is not None:
+            self._agreement.end()
+        if losses := self._progress.stats.describe_losses():
+            warnings.warn(losses, stacklevel=4)
 
     def _shutdown_workers(self) -> None:
         """Stops the workers. Programs written for torch's iterator call this."""
-        if self._pool is not None:
-            self._next, self._dealer = _ended, None
-            self._pool.close()
+        if self._runner.pool is not None:
+            self._next, self._runner.dealer = _ended, None
+            self._runner.pool.close()
 
     def __del__(self) -> None:
         if arena is not None:

@@ -8,15 +8,16 @@ from typing import Any
 
 from fastshard.errors import WorkerError, add_note, stray_stop
 from fastshard.loader.dealing import batch_length
-from fastshard.loader.mapstyle import index_arrays
-from fastshard.loader.protocol import Delivery
+from fastshard.loader.position import unpack_keys
+from fastshard.loader.protocol import Delivery, Seeded
 from fastshard.loader.seeding import OwnGenerators, reseed
-from fastshard.loader.stats import Stats, unpack_keys
+from fastshard.loader.stats import Stats
 from fastshard.loader.work import Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched
+from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.flow import shuffle_items
-from fastshard.pipeline.reading import Chunk
+from fastshard.pipeline.program import Program, Task
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 
 Next = Callable[[], Delivery]
@@ -28,16 +29,16 @@ def _name_sample(error: Exception, trace: Trace) -> None:
         add_note(error, f"Raised at sample {trace.key!r:.500}")
 
 
-def sampled(work: Work, sampler: Any, indices: Iterator[Any]) -> Next:
-    fetcher = work.map_fetcher(trace := Trace(work.fuse))
-    fetch, batching = fetcher.fetch, work.batching
-    if fetcher.gathers:
-        indices = index_arrays(sampler) or indices
-
+def sampled(fetch: Callable[[Any], Any], trace: Trace, indices: Iterator[Any], batching: bool) -> Next:
     def deliver() -> Delivery:
         index = next(indices)
         try:
-            item = fetch(index)
+            if type(index) is Seeded:
+                with OwnGenerators(any_thread=True):
+                    reseed(index.seed)
+                    item = fetch(index := index.indices)
+            else:
+                item = fetch(index)
         except StopIteration as error:
             raise stray_stop() from error
         except Exception as error:
@@ -48,15 +49,12 @@ def sampled(work: Work, sampler: Any, indices: Iterator[Any]) -> Next:
     return deliver
 
 
-def traced(
-    start: Callable[[Trace], Callable[[], Any]], fuse: bool, count: Callable[..., None], scope: Any = None
-) -> Next:
-    """Runs what `start` returns under a trace of its own, inside `scope`, and passes its losses to `count`."""
-    trace = Trace(fuse)
+def traced(start: Callable[[], Callable[[], Any]], trace: Trace, count: Callable[..., None], scope: Any = None) -> Next:
+    """Runs what `start` returns under `trace` and inside `scope`, and passes the losses to `count`."""
     scope = scope or contextlib.nullcontext()
     token = active_trace.set(trace)
     try:
-        fetch = start(trace)
+        fetch = start()
     finally:
         active_trace.reset(token)
 
@@ -70,7 +68,7 @@ def traced(
             raise
         finally:
             active_trace.reset(token)
-            if trace.skipped or trace.repeated:
+            if trace.skipped or trace.repeated or trace.filtered:
                 count(*trace.take_counts())
         key = trace.key
         return (item, key, count_samples(key)) if type(key) is list else (item, [key], 1)
@@ -78,26 +76,38 @@ def traced(
     return deliver
 
 
-def whole(work: Work, stats: Stats) -> Next:
-    return traced(work.whole_fetcher, work.fuse, stats.add_losses)
+def whole(work: Work, epoch: Epoch, saved: Any, stats: Stats) -> tuple[Next, Callable[[], Any]]:
+    """Also returns the function that reads the dataset's own state."""
+    trace, generators = Trace(work.fuse), OwnGenerators() if work.is_seeded() else None
+    read_state = []
+
+    def start() -> Callable[[], Any]:
+        with generators or contextlib.nullcontext():
+            if generators is not None and generators.active:
+                reseed(mix_seed(epoch.mixed, rank_and_world()[0], 0))
+            fetch, read = work.whole_fetcher(trace, epoch, saved)
+        read_state.append(read)
+        return fetch
+
+    return traced(start, trace, stats.add_losses, generators), read_state[0]
 
 
-def planned(work: Work, seed: int, stats: Stats) -> Next:
-    program = work.program()
+def planned(work: Work, program: Program, epoch: Epoch, first_chunk: int, stats: Stats) -> Next:
     chunking = program.chunking()
     generators = OwnGenerators() if work.runs_user_code(program) else None
 
-    def chunks() -> Iterator[Chunk]:
+    def tasks() -> Iterator[Task]:
         dealt = [0]
-        for number, chunk in enumerate(program.chunks(seed, lambda: chunking.size_after(dealt[0]))):
-            dealt[0] += chunk.samples
+        for task in program.tasks(epoch, lambda: chunking.size_after(dealt[0]), first_chunk):
+            dealt[0] += task.chunk.samples
             if generators is not None and generators.active:
-                reseed(mix_seed(seed, number))
-            yield chunk
+                reseed(task.seed)
+            yield task
 
-    return traced(
-        lambda _: work.converted(program.run_chunks(chunks(), seed)).__next__, work.fuse, stats.add_losses, generators
-    )
+    def start() -> Callable[[], Any]:
+        return work.converted(program.run_tasks(tasks(), epoch)).__next__
+
+    return traced(start, Trace(work.fuse), stats.add_losses, generators)
 
 
 def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
@@ -117,7 +127,9 @@ def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
                 errors.append(error)
         raise errors[0]
 
-    def start(trace: Trace) -> Callable[[], Any]:
+    trace = Trace(work.fuse)
+
+    def start() -> Callable[[], Any]:
         def samples() -> Iterator[Any]:
             for item, keys, _ in deliveries():
                 keys = unpack_keys(keys)
@@ -133,7 +145,7 @@ def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
             items = Batched(work.batch_size, None, not work.drop_last).run(items)
         return work.collated(items).__next__
 
-    next_batch = traced(start, work.fuse, stats.add_losses)
+    next_batch = traced(start, trace, stats.add_losses)
 
     def deliver() -> Delivery:
         if not errors:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
+from fastshard.pipeline.epochs import Epoch
+
 # What `next` hands to the iterator: an item, its samples' keys and their number.
 Delivery = tuple[Any, Any, int]
 
@@ -12,8 +14,18 @@ Delivery = tuple[Any, Any, int]
 class Begin(NamedTuple):
     """Rides on a worker's first command of an epoch."""
 
-    seed: int
+    epoch: Epoch
     shared_seed: int | None
+    limit: int | None = None  # what is left of with_epoch's items
+    quota: int = 1  # items in a reply
+    dataset_state: Any = None
+
+
+class Seeded(NamedTuple):
+    """A sampler's index, with the seed for loading it."""
+
+    seed: int
+    indices: Any
 
 
 class Finish(NamedTuple):

@@ -38,15 +38,16 @@ def _restore(states: tuple[Any, ...]) -> None:
 class OwnGenerators:
     """Inside `with`, the global generators are the pipeline's, so that loading leaves the trainer's draws alone.
 
-    Only in the main thread: from another, putting their state back would rewind the trainer's concurrent draws.
+    Unless `any_thread`, only in the main thread: from another, putting their state back would rewind the
+    trainer's concurrent draws.
     """
 
-    def __init__(self) -> None:
-        self.active = False
+    def __init__(self, any_thread: bool = False) -> None:
+        self.active, self._any_thread = False, any_thread
         self._inside: tuple[Any, ...] | None = None
 
     def __enter__(self) -> None:
-        self.active = threading.current_thread() is threading.main_thread()
+        self.active = self._any_thread or threading.current_thread() is threading.main_thread()
         if self.active:
             self._outside = _capture()
             if self._inside is not None:

@@ -18,11 +18,13 @@ from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
 from fastshard.errors import nothing_gets_through
-from fastshard.loader.protocol import Begin, Finish, State
+from fastshard.loader.protocol import Begin, Finish, Seeded, State
 from fastshard.loader.seeding import reseed, seed_worker
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Keyed
+from fastshard.pipeline.epochs import parent_ranks
+from fastshard.pipeline.program import Task
 from fastshard.pipeline.reading import Chunk
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 from fastshard.pool.failure import Failure
@@ -68,8 +70,10 @@ class Job:
     base_seed: int
     shared_seed: int | None
     init_fn: Callable[[int], None] | None
+    ranks: tuple[int, int]
 
     def __call__(self, link: Link) -> None:
+        parent_ranks[:] = [self.ranks]
         seed_worker(self.base_seed, link.worker)
         self._seed_datapipe(self.shared_seed)
         torch_worker._worker_info = torch_worker.WorkerInfo(
@@ -96,6 +100,9 @@ class Job:
         fetch, link = self.work.map_fetcher(session.trace).fetch, session.link
         while True:
             failure = None
+            if type(index) is Seeded:
+                reseed(index.seed)
+                index = index.indices
             try:
                 link.packer.add(functools.partial(fetch, index))
             except Exception as error:
@@ -103,25 +110,29 @@ class Job:
             index = session.answer(State.WORKING, failure)
 
     def _serve_whole(self, session: _Session, begin: Begin, task: None) -> NoReturn:
-        fetch = self.work.whole_fetcher(session.trace)
+        if self.work.is_seeded():
+            reseed(mix_seed(begin.epoch.mixed, self.ranks[0], session.link.worker))
+        fetch, read_state = self.work.whole_fetcher(session.trace, begin.epoch, begin.dataset_state)
+        has_state = self.work.has_state()
         while True:
-            failure = None
+            extra: Failure | bytes | None
             try:
                 session.add(fetch)
+                extra = pickle.dumps(read_state()) if has_state else None
             except StopIteration:
                 break
             except Exception as error:
-                failure = session.link.failure(error)
-            session.answer(State.WORKING, failure)
+                extra = session.link.failure(error)
+            session.answer(State.WORKING, extra)
         session.end(State.ENDED)
 
     def _serve_planned(self, session: _Session, begin: Begin, task: Any) -> NoReturn:
         program = self.work.program()
-        feed = _Feed(session, begin.seed if self.work.runs_user_code(program) else None, task)
-        quota = program.chunking().items
+        program.limit, quota = begin.limit, begin.quota
+        feed = _Feed(session, self.work.runs_user_code(program), task)
         state, extra = State.STOPPED, None
         try:
-            for item in self.work.converted(program.run_chunks(feed.chunks(), begin.seed, feed.settle)):
+            for item in self.work.converted(program.run_tasks(feed.tasks(), begin.epoch, feed.settle)):
                 outbox = [item]
                 del item
                 with feed.turn():
@@ -140,11 +151,11 @@ class Job:
 class _Feed:
     """The chunks dealt to this worker. A stage of the user's may ask for them from a thread of its own."""
 
-    def __init__(self, session: _Session, seed: int | None, first_task: Any) -> None:
+    def __init__(self, session: _Session, seeds: bool, first_task: Any) -> None:
         self.handed_over: bytes | None = None
         self.over = False
-        self._session, self._seed = session, seed
-        self._backlog: deque[tuple[int, Chunk]] = deque([first_task])
+        self._session, self._seeds = session, seeds
+        self._backlog: deque[tuple[Any, int, int]] = deque([first_task])
         self._finish: Finish | None = None
         self._lock = threading.Lock()
         self._unwinding: BaseException | None = None
@@ -179,7 +190,7 @@ class _Feed:
         else:
             self.answer(State.STARVED)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def tasks(self) -> Iterator[Task]:
         while True:
             with self._lock:
                 if self.over or not (self._backlog or self._finish is None):
@@ -187,10 +198,10 @@ class _Feed:
                 if not self._backlog:
                     self._ask()
                     continue
-                number, chunk = self._backlog.popleft()
-            if self._seed is not None:
-                reseed(mix_seed(self._seed, number))
-            yield Chunk(*chunk)
+                chunk, seed, halve_in = self._backlog.popleft()
+            if self._seeds:
+                reseed(seed)
+            yield Task(Chunk(*chunk), seed, halve_in)
 
     def settle(self, own: Keyed) -> Keyed:
         """Gathers all workers' partial batches in one worker, so that only the epoch's last batch is short."""

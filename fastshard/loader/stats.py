@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass
@@ -20,15 +18,24 @@ class Stats:
     batches: int = 0
     skipped: int = 0
     repeated: int = 0
+    filtered: int = 0
+    padded: int = 0  # of the repeated, those that kept this rank in step
     wait_seconds: float = 0.0
     worker_seconds: float = 0.0
     workers: int = 0
     started: float = field(default_factory=time.perf_counter, repr=False)
     updated: float = field(default=0.0, repr=False)
 
-    def add_losses(self, skipped: int, repeated: int) -> None:
+    def add_losses(self, skipped: int, repeated: int, filtered: int) -> None:
         self.skipped += skipped
         self.repeated += repeated
+        self.filtered += filtered
+
+    def describe_losses(self) -> str:
+        """What happened that the user did not ask for, or nothing."""
+        events = [f"handlers skipped {self.skipped:,} samples or damaged shards"] * bool(self.skipped)
+        events += [f"{self.padded:,} samples were repeated to keep the ranks in step"] * bool(self.padded)
+        return f"{' and '.join(events)} in this epoch of {self.samples:,} samples; see loader.stats" if events else ""
 
     @property
     def elapsed_seconds(self) -> float:
@@ -51,23 +58,3 @@ class Stats:
             f"{self.samples:,} samples in {self.batches:,} batches, {self.skipped:,} skipped, {self.repeated:,} "
             f"repeated; waited {self.wait_seconds:.2f} s of {self.elapsed_seconds:.2f} s{busy}"
         )
-
-
-class PackedKeys(bytes):
-    """Keys as a worker pickled them. They are unpickled only on request."""
-
-
-def unpack_keys(keys: Any) -> list[Any]:
-    if type(keys) is PackedKeys:
-        return pickle.loads(keys)
-    return keys.tolist() if hasattr(keys, "tolist") else list(keys)
-
-
-class Progress:
-    """Shared by a loader and its iterator, so that neither has to keep the other alive."""
-
-    __slots__ = ("keys", "stats")
-
-    def __init__(self) -> None:
-        self.stats = Stats()
-        self.keys: Any = []

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
-from fastshard.loader import local
-from fastshard.loader.dataloader import DataLoader
-from fastshard.loader.stats import Progress, Stats, unpack_keys
+import torch
+
+from fastshard.loader import local, state as states
+from fastshard.loader.dataloader import DataLoader, Reading
+from fastshard.loader.position import Position, Progress, digest_keys, unpack_keys
+from fastshard.loader.protocol import Delivery
+from fastshard.loader.running import replayed, warn_of_replay
+from fastshard.loader.stats import Stats
+from fastshard.loader.work import Kind
+from fastshard.order.shares import Share
+from fastshard.pipeline.batching import Unbatched, Unlisted
 from fastshard.pipeline.fluent import FluidInterface
 from fastshard.pipeline.pipeline import DataPipeline
+from fastshard.pipeline.steps import Evened, batchers, common_steps, keeps_partial, unpredictable
+from fastshard.pipeline.trace import Trace
 
 
 class WebLoader(DataPipeline, FluidInterface):
@@ -25,37 +37,128 @@ class WebLoader(DataPipeline, FluidInterface):
     def __init__(self, *args: Any, **kw: Any) -> None:
         super().__init__(DataLoader(*args, **kw))
         self._progress = Progress()
+        self._opening_state: dict[str, Any] = {}  # the state at the start of the running epoch
+        self._resume: dict[str, Any] | None = None
 
     @property
-    def loader(self) -> DataLoader[Any]:
+    def _loader(self) -> DataLoader[Any]:
         return self.pipeline[0]
 
-    @property
+    @Reading
     def stats(self) -> Stats:
         """The loader's, counted before the stages, plus what those skip."""
-        return self.loader.stats
+        return self._loader.stats
 
-    @property
+    @Reading
     def last_keys(self) -> list[Any]:
         return unpack_keys(self._progress.keys)
 
     def explain(self) -> None:
-        self.loader.explain()
-        for line in self.program().describe(self.loader.fuse)[1:]:
+        self._loader.explain()
+        for line in self.program().describe(self._loader.fuse)[1:]:
             print(f"  then, in this process: {line}")
 
-    def _source_length(self) -> int:
-        return len(self.loader)
+    def _is_plain(self) -> bool:
+        return len(self.pipeline) == 1 and self.repetitions == 1 and self.nsamples <= 0
 
-    def __len__(self) -> int:
-        if self._declared_length is None and self.nsamples > 0 and self.program().passes is None:
+    def _rebatching(self) -> tuple[Share, list[Any]] | None:
+        """The rank's share and all stages that batch it, if ranks must keep step after their batches are undone."""
+        work = self._loader._work()
+        undoes = any(isinstance(stage, (Unbatched, Unlisted)) for stage in self.pipeline)
+        if not undoes or work.kind is not Kind.PLANNED or self.repetitions != 1 or self.nsamples > 0:
+            return None
+        program = work.program()
+        share = program.even_share(work.epoch(0))
+        return None if share is None else (share, [*program.all_stages, *self.pipeline[1:]])
+
+    def _length(self) -> int:
+        if self.nsamples > 0 and self.program().passes is None:
             return self.nsamples
-        return super().__len__()
+        if (rebatching := self._rebatching()) and unpredictable(rebatching[1]) is None:
+            return common_steps(*rebatching)
+        return self._length_after(len(self._loader), self.pipeline[1:])
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `DataLoader.state_dict`. With stages, resuming replays the epoch so far."""
+        if self._is_plain():
+            return self._loader.state_dict()
+        if self._resume is not None:
+            return copy.deepcopy(self._resume)
+        position = self._progress.position
+        if position is None:
+            return self._state_between_epochs()
+        state = {**self._opening_state, "batches": position.batches, "keys": digest_keys(self._progress.keys)}
+        return {**copy.deepcopy(state), "generator": states.encode_generator(position.sampler_generator)}
+
+    def _state_between_epochs(self) -> dict[str, Any]:
+        epoch = self.numbered_epoch(self._epoch_counter.value)
+        loader = states.save(self._loader, between_epochs=True)
+        return {"fastshard": states.VERSION, "loader": loader, "seed": epoch.seed, "epoch": epoch.number, "batches": 0}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._is_plain() and "loader" not in state:
+            self._loader.load_state_dict(state)
+            return
+        states.check_version(state)
+        states.refuse_differences(
+            {"has stages": "loader" in state}, {"has stages": not self._is_plain()}, "other loader"
+        )
+        resume = copy.deepcopy(dict(state)) if state["batches"] else None
+        if resume is not None:
+            saved, current = state["loader"]["layout"], states.save(self._loader, between_epochs=True)["layout"]
+            if saved["rank"] != current["rank"]:
+                resume["keys"] = None
+            problem = "cannot resume inside an epoch with another layout, because stages after the loader are replayed"
+            states.refuse_differences({**saved, "rank": 0}, {**current, "rank": 0}, problem)
+        self._loader.load_state_dict(state["loader"])
+        self.default_seed, self._resume, self._progress = state["seed"], resume, Progress()
+        self._epoch_counter.set(state["epoch"])
+
+    def _evened(self, source: local.Next, trace: Trace) -> local.Next:
+        """Halves the last batch, or as a last resort repeats it, so that this rank takes as many steps as the rest."""
+        if (rebatching := self._rebatching()) is None or not batchers(self.pipeline):
+            return source
+        share, stages = rebatching
+        steps = common_steps(share, stages)
+        halves = keeps_partial(stages) and share.halves_last(batchers(self.pipeline)[0].batchsize)
+        latest: list[Delivery] = []
+
+        def items() -> Iterator[Delivery]:
+            trace.halve_in = share.samples // batchers(self.pipeline)[0].batchsize if halves else 0
+            for delivery in iter(source, None):
+                latest[:] = [delivery]
+                yield delivery
+
+        def padding() -> Iterator[Delivery]:
+            while latest:
+                self._loader.stats.repeated += latest[0][2]
+                yield latest[0]
+
+        work = self._loader._work()
+        return Evened(items(), steps, padding if work.program().pads else None, unpredictable(stages) is None).__next__
 
     def __iter__(self) -> Iterator[Any]:
-        progress = self._progress = Progress()
-        deliver = local.traced(
-            lambda trace: self.iterator().__next__, self.loader.fuse, lambda *counts: self.stats.add_losses(*counts)
+        resume, self._resume = self._resume, None
+        if not self._is_plain():
+            self._opening_state = self._state_between_epochs()
+        position = Position(self.numbered_epoch(self._epoch_counter.value), sampler_generator=torch.get_rng_state())
+        progress = self._progress = Progress(position=position)
+        trace = Trace(self._loader.fuse)
+        source = local.traced(
+            lambda: self.iterator().__next__, trace, lambda *counts: self._loader.stats.add_losses(*counts)
         )
-        for item, progress.keys, _ in iter(deliver, None):
+        deliveries: Iterator[Delivery] = iter(self._evened(source, trace), None)
+        if resume is not None:
+            warn_of_replay(resume["batches"], "stages follow the loader")
+            position.batches, position.sampler_generator = (
+                resume["batches"],
+                states.decode_generator(resume["generator"]),
+            )
+            with torch.random.fork_rng(devices=()):
+                torch.set_rng_state(cast(torch.Tensor, position.sampler_generator))
+                first = next(iter(replayed(deliveries.__next__, position.batches, resume["keys"]), None), None)
+            deliveries = itertools.chain([] if first is None else [first], deliveries)
+        for item, progress.keys, _ in deliveries:
+            position.batches += 1
             yield item
+        progress.position = None

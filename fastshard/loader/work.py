@@ -12,8 +12,10 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from fastshard.errors import stray_stop
 from fastshard.loader.mapstyle import MapFetcher
+from fastshard.loader.position import Tracker
 from fastshard.pipeline._loops import own_key
 from fastshard.pipeline.batching import Batched
+from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.program import Program
 from fastshard.pipeline.stage import identity
@@ -36,6 +38,27 @@ class Work:
     collate_fn: Callable[[Any], Any]
     drop_last: bool
     fuse: bool
+    seed: int | None
+
+    def chosen_seed(self) -> int | None:
+        own = self.dataset.chosen_seed() if iterates_as_built(self.dataset) else None
+        return self.seed if own is None else own
+
+    def is_seeded(self) -> bool:
+        """Whether an epoch follows from its seed and number, and not from torch's generator."""
+        return self.seed is not None or iterates_as_built(self.dataset)
+
+    def epoch(self, number: int) -> Epoch:
+        seed = self.chosen_seed()
+        if seed is None:
+            return self.dataset.numbered_epoch(number) if iterates_as_built(self.dataset) else Epoch(0, number)
+        return Epoch(seed, number)
+
+    def epochs(self, tracker: Tracker) -> Any:
+        return self.dataset._epoch_counter if iterates_as_built(self.dataset) else tracker.epochs
+
+    def has_state(self) -> bool:
+        return all(callable(getattr(self.dataset, name, None)) for name in ("state_dict", "load_state_dict"))
 
     def batcher(self) -> Batched | None:
         return (
@@ -66,10 +89,17 @@ class Work:
     def map_fetcher(self, trace: Trace) -> MapFetcher:
         return MapFetcher(self.dataset, self.batching, faster(self.collate_fn), trace)
 
-    def whole_fetcher(self, trace: Trace) -> Callable[[], Any]:
-        """Starts iterating. Each call gives an item and leaves its keys in `trace`, or raises StopIteration."""
+    def whole_fetcher(self, trace: Trace, epoch: Epoch, saved: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """Starts iterating, from what the second function once returned if that is given as `saved`.
+
+        The first gives an item and leaves its keys in `trace`, or raises StopIteration.
+        """
+        if saved is not None:
+            self.dataset.load_state_dict(saved["state"])
         if iterates_as_built(self.dataset):
-            return self.converted(self.dataset.iterate(self.batcher())).__next__
+            trace.epoch = epoch
+            items = self.converted(self.program().run(epoch))
+            return items.__next__, lambda: {"state": self.dataset.state_dict(), "ended": False}
         collate_fn, batching = faster(self.collate_fn), self.batching
 
         def collate(samples: Any) -> Any:
@@ -80,10 +110,12 @@ class Work:
             return collate_fn(samples)
 
         fetcher = _IterableDatasetFetcher(self.dataset, batching, collate, self.drop_last)
+        fetcher.ended = saved is not None and saved["ended"]
         slots = range(self.batch_size or 0)
 
         def fetch() -> Any:
             trace.key = None
             return fetcher.fetch(slots)
 
-        return fetch
+        # A dataset that has run out may have reset its state for the next epoch.
+        return fetch, lambda: {"state": self.dataset.state_dict(), "ended": fetcher.ended}

@@ -3,4 +3,4 @@
 import lazy_loader
 
 # Programs written for webdataset find DataPipeline here.
-__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"pipeline": ["DataPipeline"]})
+__getattr__, __dir__, __all__ = lazy_loader.attach("fastshard.pipeline", submod_attrs={"pipeline": ["DataPipeline"]})

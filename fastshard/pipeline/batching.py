@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -17,6 +18,7 @@ from fastshard.pool import arena
 from fastshard.pool.collate import Rows, default_collate, faster, stack_arrays, stack_tensors
 
 Keyed = list[tuple[Any, Any]]  # samples with their keys
+MAX_BUCKETS = 1000  # each holds up to a batch of samples
 
 
 def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool) -> Any:
@@ -69,6 +71,7 @@ class Batched(Stage):
         self.batchsize, self.collation_fn, self.partial = int(batchsize), collation_fn, partial
         self.shown = (batchsize,)
         self.rows: Rows | None = None
+        self.halves = False
         self.settle: Callable[[Keyed], Keyed] | None = None
 
     @property
@@ -76,7 +79,8 @@ class Batched(Stage):
         return self.collation_fn is not None and faster(self.collation_fn) in (default_collation_fn, default_collate)
 
     def bound(self, **attributes: Any) -> Batched:
-        """A copy for one run: `rows` are filled by the kernel; `settle` trades the leftovers with other workers."""
+        """A copy for one run: `rows` are filled by the kernel, `settle` trades the leftovers with other workers,
+        and with `halves` it obeys the trace's `halve_in`."""
         stage = copy.copy(self)
         vars(stage).update(attributes)
         return stage
@@ -110,11 +114,61 @@ class Batched(Stage):
                 gather(source, samples, keys, size, trace)
                 if len(samples) < size:
                     break
+                if self.halves and trace.halve_in:
+                    trace.halve_in -= 1
+                    if not trace.halve_in:
+                        rest = samples[-(size // 2) :], keys[-(size // 2) :]
+                        del samples[-(size // 2) :], keys[-(size // 2) :]
+                        yield collated()
+                        samples, keys = rest
                 yield collated()
             if samples and self.partial:
                 yield collated()
         finally:
             arena.current.release()
+
+
+class Bucketed(Batched):
+    """Batches samples that are alike: `key(sample)` names the bucket, or is a number to sort into `boundaries`.
+
+    >>> list(Bucketed(2, len, boundaries=[3], collation_fn=None)(["a", "long", "b", "longer"]))
+    [['a', 'b'], ['long', 'longer']]
+    """
+
+    def __init__(
+        self,
+        batchsize: int,
+        key: Callable[[Any], Any],
+        boundaries: Sequence[float] | None = None,
+        collation_fn: Callable[[list[Any]], Any] | None = default_collation_fn,
+        partial: bool = True,
+    ) -> None:
+        super().__init__(batchsize, collation_fn, partial)
+        self.key, self.boundaries, self.shown = (
+            key,
+            None if boundaries is None else sorted(boundaries),
+            (batchsize, key),
+        )
+
+    def _full_buckets(self, source: Iterable[Any]) -> Iterator[Keyed]:
+        trace = current_trace()
+        buckets: dict[Any, Keyed] = {}
+        for sample in source:
+            name = (
+                self.key(sample) if self.boundaries is None else bisect.bisect_left(self.boundaries, self.key(sample))
+            )
+            buckets.setdefault(name, []).append((sample, trace.key))
+            if len(buckets[name]) == self.batchsize:
+                yield buckets.pop(name)
+            elif len(buckets) > MAX_BUCKETS:
+                raise ValueError(f"bucketed() got over {MAX_BUCKETS:,} different keys; round them, or pass boundaries=")
+        yield from buckets.values() if self.partial else ()
+
+    def run(self, source: Iterable[Any]) -> Iterator[Any]:
+        trace = current_trace()
+        for bucket in self._full_buckets(source):
+            samples, trace.key = map(list, zip(*bucket))
+            yield samples if self.collation_fn is None else faster(self.collation_fn)(samples)
 
 
 def listed(batchsize: int, partial: bool = True) -> Batched:

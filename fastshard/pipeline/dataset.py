@@ -10,10 +10,9 @@ from fastshard.pipeline.fluent import FluidInterface
 from fastshard.pipeline.handlers import Handler, reraise_exception
 from fastshard.pipeline.pipeline import DataPipeline
 from fastshard.pipeline.source import ShardSource, Splitter
-from fastshard.pipeline.splitting import single_node_only, split_by_worker
+from fastshard.pipeline.splitting import split_by_worker, split_samples
 from fastshard.shards.grouping import ReadOptions
-from fastshard.storage.cache import Cache
-from fastshard.storage.streams import gopen
+from fastshard.storage.cache import opener_for
 from fastshard.storage.urls import Urls, expand_urls
 
 
@@ -25,6 +24,8 @@ class WebDataset(DataPipeline, FluidInterface):
     `shardshuffle` reorders the shards in each epoch, and `resampled` draws them endlessly with replacement.
     `interleave` is the number of shards read at once: by default 16 if the pipeline shuffles, else 1.
     `handler` decides about damaged shards, and `require_end=False` accepts ones without tar's end marker.
+    A shuffled dataset splits itself over the ranks; `rank` and `world_size` say which, and `split` whether.
+    `epoch_size` makes an epoch so many samples long, over all ranks.
     Remote shards are kept in `cache_dir`, up to `cache_size` bytes.
     `repeat`, `url_to_name`, `detshuffle` and `verbose` are accepted for programs written for webdataset, and unused.
     """
@@ -41,7 +42,7 @@ class WebDataset(DataPipeline, FluidInterface):
         cache_dir: str | os.PathLike[str] | None = None,
         url_to_name: Callable[[str], str] | None = None,
         detshuffle: bool = False,
-        nodesplitter: Splitter | None = single_node_only,
+        nodesplitter: Splitter | None = split_samples,
         workersplitter: Splitter | None = split_by_worker,
         select_files: Callable[[str], bool] | None = None,
         rename_files: Callable[[str], str] | None = None,
@@ -51,7 +52,17 @@ class WebDataset(DataPipeline, FluidInterface):
         *,
         interleave: int | None = None,
         require_end: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        split: bool | None = None,
+        epoch_size: int | None = None,
     ) -> None:
+        if (rank is None) != (world_size is None) or (rank is not None and not 0 <= rank < (world_size or 0)):
+            raise ValueError(f"rank and world_size go together, with 0 <= rank < world_size; got {rank}, {world_size}")
+        if nodesplitter is not split_samples and (split is not None or rank is not None):
+            raise ValueError("pass either a nodesplitter, or split, rank and world_size")
+        if epoch_size is not None and epoch_size < 1:
+            raise ValueError(f"epoch_size must be at least 1, but is {epoch_size}")
         if interleave is not None and interleave < 1:
             raise ValueError(f"interleave must be at least 1, but is {interleave}")
         source = ShardSource(
@@ -64,8 +75,21 @@ class WebDataset(DataPipeline, FluidInterface):
             nodesplitter=nodesplitter,
             workersplitter=workersplitter or None,
             empty_check=empty_check,
-            opener=gopen if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size).open,
+            ranks=None if rank is None or world_size is None else (rank, world_size),
+            split=split,
+            epoch_size=None if epoch_size is None else int(epoch_size),
+            opener=opener_for(cache_dir, cache_size),
         )
         super().__init__(source)
         if seed is not None:
             self.seed = operator.index(seed)
+
+    @property
+    def num_samples(self) -> int:
+        """The samples in all shards, over all ranks. Without an index or declared counts, the shards are scanned."""
+        return vars(self).get("_num_samples") or int(self.pipeline[0].counts.sum())
+
+    @num_samples.setter
+    def num_samples(self, count: int) -> None:
+        # Programs written for webdataset keep their own figure here.
+        self._num_samples = count

@@ -7,19 +7,44 @@ import multiprocessing.context
 import multiprocessing.sharedctypes
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed
 from torch.utils.data import get_worker_info
 
-_WORKER_SLOTS = 255
+from fastshard.order._shuffle import mix_seed
+from fastshard.order.shares import Stint
+from fastshard.pipeline.trace import current_trace
+
+# After the main count come banks of (number of workers, a count for each), one for each size of loader seen.
+_BANKS, _BANK = 8, 128
+_RESTART_STRIDE = 1 << 20  # keeps the restarts of a nested dataset apart from its later epochs
+
+
+class Epoch(NamedTuple):
+    """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with."""
+
+    seed: int
+    number: int
+    stints: tuple[Stint, ...] = ()
+    padding: bool = False
+
+    @property
+    def mixed(self) -> int:
+        return mix_seed(self.seed, self.number)
+
+
+# A spawned worker has no process group, so it is told its parent's place.
+parent_ranks: list[tuple[int, int]] = []
 
 
 def rank_and_world(group: Any = None) -> tuple[int, int]:
     """From the process group, else from RANK and WORLD_SIZE."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+    if parent_ranks and get_worker_info() is not None:
+        return parent_ranks[-1]
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return 0, 1
@@ -47,24 +72,26 @@ def default_seed() -> int:
 
 _counters: weakref.WeakSet[EpochCounter] = weakref.WeakSet()
 # A rank must have its own counters before it forks workers, whether or not it has read them.
-os.register_at_fork(before=lambda: [counter.value for counter in list(_counters)])
+os.register_at_fork(before=lambda: [counter._counts for counter in list(_counters)])
 
 
 class EpochCounter:
     """Lives in shared memory, because torch's workers start afresh in each epoch and must count for themselves."""
 
-    def __init__(self, counts: Any = (0,), owner: int | None = None) -> None:
+    def __init__(self, counts: Any = (0,), owner: int | None = None, ranks: tuple[int, int] | None = None) -> None:
+        if ranks is not None:
+            parent_ranks[:] = [ranks]
         _counters.add(self)
         self._owner = owner or os.getpid()
         if isinstance(counts, ctypes.Array):
             self._shared = counts
         else:
-            self._shared = multiprocessing.sharedctypes.RawArray(ctypes.c_int64, 1 + _WORKER_SLOTS)
+            self._shared = multiprocessing.sharedctypes.RawArray(ctypes.c_int64, 1 + _BANKS * _BANK)
             self._shared[: len(counts)] = counts
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is not None:
-            return EpochCounter, (self._counts, self._owner)
+            return EpochCounter, (self._counts, self._owner, rank_and_world())
         return EpochCounter, (self._counts[:],)
 
     @property
@@ -77,16 +104,30 @@ class EpochCounter:
     @property
     def value(self) -> int:
         """The next epoch."""
-        return self._counts[0] + self._counts[1]
+        return self._counts[0] + sum(self._counts[2::_BANK])
 
     def set(self, epoch: int) -> None:
-        self._counts[:] = [epoch] + [0] * _WORKER_SLOTS
+        ctypes.memset(self._counts, 0, ctypes.sizeof(self._counts))
+        self._counts[0] = epoch
 
-    def claim(self) -> int:
-        """Takes the next epoch for this process."""
+    def claim(self, chosen_seed: int | None, fallback_seed: int) -> Epoch:
+        """Takes the next epoch for this process. Inside a pipeline that our loader runs, that one's epoch rules."""
+        trace = current_trace()
+        if trace.epoch is None:
+            return Epoch(fallback_seed if chosen_seed is None else chosen_seed, self._advance())
+        restarts = trace.starts[self] = trace.starts.get(self, -1) + 1
+        number = self._counts[0] + trace.epoch.number + restarts * _RESTART_STRIDE
+        return Epoch(trace.epoch.seed if chosen_seed is None else chosen_seed, number)
+
+    def _advance(self) -> int:
         if (info := get_worker_info()) is None:
             self.set(self.value + 1)
             return self.value - 1
-        slot = 1 + info.id % _WORKER_SLOTS
-        self._counts[slot] += 1
-        return self._counts[0] + self._counts[slot] - 1
+        counts = self._counts
+        banks = range(1, len(counts), _BANK)
+        bank = next((bank for bank in banks if counts[bank] in (0, info.num_workers)), banks[-1])
+        slot = bank + 1 + info.id % (_BANK - 1)
+        epoch = counts[0] + sum(counts[other + 1] for other in banks if other != bank) + counts[slot]
+        counts[bank] = info.num_workers
+        counts[slot] += 1
+        return epoch

@@ -59,7 +59,13 @@ class Detshuffle(Shuffle):
     """A shuffle that is the same in all ranks and workers, for shard lists. It follows `seed` and the epoch."""
 
     def __init__(self, bufsize: int = 1000, initial: int = 100, seed: int = 0, epoch: int = -1) -> None:
-        super().__init__(bufsize, initial, seed=mix_seed(seed, epoch))
+        super().__init__(bufsize, initial, seed=seed)
+        self.epoch = epoch
+
+    def run(self, source: Iterable[Any]) -> Iterator[Any]:
+        # A pipeline runs a copy, seeded by its own epoch. This count is for a stage that is called by hand.
+        self.epoch += 1
+        return shuffle_items(source, self.bufsize, self.initial, seed=mix_seed(self.seed or 0, self.epoch))
 
 
 class Select(Stage):

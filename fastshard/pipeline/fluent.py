@@ -66,6 +66,10 @@ class FluidInterface:
         """Collates `batchsize` samples at a time. With `partial=False` a short last batch is dropped."""
         return self.compose(batching.Batched(batchsize, collation_fn, partial))
 
+    def bucketed(self: Self, batchsize: int, key: Callable[[Any], Any], *args: Any, **kw: Any) -> Self:
+        """Batches samples that are alike: `bucketed(32, length_of, boundaries=[16, 64], collation_fn=pad)`."""
+        return self.compose(batching.Bucketed(batchsize, key, *args, **kw))
+
     def unbatched(self: Self) -> Self:
         """Undoes batching."""
         return self.compose(batching.Unbatched())

@@ -55,13 +55,14 @@ class Deferred(Exception):
 class Losses:
     """Applies one stage's handler and counts what it skips. The stage sets `passed` once a sample gets through."""
 
-    __slots__ = ("_count", "_first_pass", "_handler", "passed", "stopped", "trace")
+    __slots__ = ("_count", "_first_pass", "_handler", "last_error", "passed", "stopped", "trace")
 
     def __init__(self, handler: Handler = reraise_exception) -> None:
         self.passed = self.stopped = False
         self.trace = current_trace()
         self._handler = handler
         self._count = 0
+        self.last_error: Exception | None = None
         self._first_pass = 0
 
     def survive(self, error: Exception) -> bool:
@@ -97,8 +98,10 @@ class Losses:
                 yield result
 
     def drop(self, cause: Exception | None = None) -> None:
+        self.trace.filtered += cause is None
         if self.passed:
             return
+        self.last_error = cause
         if self._count == 0:
             self._first_pass = self.trace.passes
         self._count += 1

@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched, Unbatched, Unlisted
-from fastshard.pipeline.epochs import EpochCounter, default_seed
-from fastshard.pipeline.flow import Cached, Select, Shuffle
+from fastshard.pipeline.epochs import Epoch, EpochCounter, default_seed
+from fastshard.pipeline.flow import Shuffle
 from fastshard.pipeline.program import Program, invoke
-from fastshard.pipeline.stage import PipelineStage, SampleStage, is_ours, name_of
+from fastshard.pipeline.source import ShardSource
+from fastshard.pipeline.stage import PipelineStage, name_of
+from fastshard.pipeline.steps import batchers, common_steps, items_after, unpredictable
+from fastshard.shards.counts import quick_to_count
 
 Self = TypeVar("Self", bound="DataPipeline")
 
@@ -37,38 +39,49 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         self.repetitions = 1
         self.nsamples = -1
         self.seed: int | None = None
-        self._default_seed = default_seed()
-        self.epochs = EpochCounter()
+        self.default_seed = default_seed()
+        self._epoch_counter = EpochCounter()
         self._declared_length: tuple[int, int] | None = None
 
     def program(self, batcher: Batched | None = None) -> Program:
         passes = None if self.repetitions == sys.maxsize else self.repetitions
-        return Program(self.pipeline, passes, self.nsamples if self.nsamples > 0 else None, batcher)
+        return Program(
+            self.pipeline, passes, self.nsamples if self.nsamples > 0 else None, batcher, self.chosen_seed() is not None
+        )
 
-    def epoch_seed(self, epoch: int) -> int:
-        """From the dataset's seed, else that of a shuffle stage, else the default."""
-        seeds = [self.seed, *(stage.seed for stage in self.pipeline if isinstance(stage, Shuffle)), self._default_seed]
-        return mix_seed(next(seed for seed in seeds if seed is not None), epoch)
+    def chosen_seed(self) -> int | None:
+        """The dataset's seed, else that of a shuffle stage, else None."""
+        seeds = [self.seed, *(stage.seed for stage in self.pipeline if isinstance(stage, Shuffle))]
+        return next((int(seed) for seed in seeds if seed is not None), None)
 
-    def iterate(self, batcher: Batched | None = None) -> Iterator[Any]:
-        """Starts an epoch in this process, with the loader's batching if given."""
-        started = self._start_lazily(batcher)
-        # All workers must count the epoch, also one that is never asked for an item.
-        return itertools.chain.from_iterable(started) if get_worker_info() is None else next(started)
+    def numbered_epoch(self, number: int) -> Epoch:
+        seed = self.chosen_seed()
+        return Epoch(self.default_seed if seed is None else seed, number)
 
-    def _start_lazily(self, batcher: Batched | None) -> Iterator[Iterator[Any]]:
-        # The epoch is taken at the first item, so an iterator that is never read changes nothing.
-        yield self.program(batcher).run(self.epoch_seed(self.epochs.claim()))
+    def _started(self, program: Callable[[], Program]) -> Iterator[Any]:
+        def start() -> Iterator[Iterator[Any]]:
+            yield program().run(self._epoch_counter.claim(self.chosen_seed(), self.default_seed))
+
+        # The epoch is taken at the first item, so an iterator that is never read changes nothing. But all workers
+        # must count it, also one that is never asked for an item.
+        return itertools.chain.from_iterable(start()) if get_worker_info() is None else next(start())
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterator()
 
     def iterator(self) -> Iterator[Any]:
-        return self.iterate()
+        if type(self).iterator1 is DataPipeline.iterator1:
+            return self._started(self.program)
+        whole = self.program()
+        return Program([self.iterator1], whole.passes, whole.limit, None, False).run(self.numbered_epoch(0))
+
+    def iterator1(self) -> Iterator[Any]:
+        """One pass, whatever `repeat` and `with_epoch` say."""
+        return self._started(lambda: Program(self.pipeline, 1, None, None, self.chosen_seed() is not None))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next epoch's order. Without it, epochs count up from 0 by themselves."""
-        self.epochs.set(epoch)
+        self._epoch_counter.set(epoch)
 
     def __getitem__(self, index: Any) -> Any:
         raise TypeError(
@@ -78,30 +91,53 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
     def __bool__(self) -> bool:
         return True
 
-    def _source_length(self) -> int:
-        raise self._no_length("the number of its samples is not known")
-
     def _no_length(self, reason: str) -> TypeError:
         return TypeError(f"this {type(self).__name__} has no len(), because {reason}. Declare one with with_length(n).")
 
+    def _length_after(self, length: int, stages: list[Any]) -> int:
+        if (stage := unpredictable(stages)) is not None:
+            raise self._no_length(f"stage {name_of(stage)} may change the number of items")
+        return items_after(length, stages)
+
+    def length_under(self, batcher: Batched | None, workers: int, plans: bool) -> int:
+        """The items of this rank's epoch under a loader, which `plans` for its workers or leaves each its own copy."""
+        program, source = self.program(batcher), self.pipeline[0]
+        loader_stages = program.all_stages[len(program.stages) :]
+        if self._declared_length is not None:
+            length, position = self._declared_length
+            later = self.pipeline[position:]
+            undone = isinstance(unpredictable(later), (Unbatched, Unlisted))  # the batches' size is not known
+            return items_after(length, [*([] if undone else later), *loader_stages])
+        if program.limit is not None and program.passes is None and workers:
+            return workers * items_after(program.limit, loader_stages)
+        if program.limit is not None or program.passes is None:
+            raise self._no_length("it repeats, or its length depends on the number of workers")
+        if hasattr(source, "items_for"):
+            counts = [source.items_for(worker, workers or 1) for worker in range(workers or 1)]
+            return program.passes * sum(self._length_after(count, program.all_stages) for count in counts)
+        if not isinstance(source, ShardSource) or (workers > 1 and not plans):
+            raise self._no_length("the number of its samples is not known")
+        if not source.epoch_size and (source.resampled or (source.streamed and program.world > 1)):
+            raise self._no_length("it is endless or streamed; epoch_size=N gives it a length")
+        if not (source.epoch_size or program.splits or quick_to_count(source.urls, source.options)):
+            raise self._no_length("counting its samples would take a long scan; run fastshard.build_index(urls) once")
+        epoch = self.numbered_epoch(0)
+        share = program.planner(epoch).share()
+        assert share is not None
+        length = self._length_after(share.samples, program.all_stages) * (1 if program.continuous else program.passes)
+        if (even := program.even_share(epoch)) is None or not (workers or batchers(program.all_stages)):
+            return length
+        steps = program.common_steps(epoch)
+        if steps is not None and program.pads:
+            return steps
+        first = (program.batch_sizes() or [1])[0]
+        return common_steps(even, program.all_stages) if not program.resizes or even.halves_last(first) else length
+
+    def _length(self) -> int:
+        return self.length_under(None, 0, False)
+
     def __len__(self) -> int:
-        declared = self._declared_length
-        if declared is None and (self.repetitions != 1 or self.nsamples > 0):
-            raise self._no_length("it repeats")
-        length, position = declared or (self._source_length(), 1)
-        before_batching = []
-        for stage in self.pipeline[position:]:
-            if isinstance(stage, Batched):
-                kept = length if stage.partial else length - length % stage.batchsize
-                before_batching.append(kept)
-                length = -(-kept // stage.batchsize)
-            elif isinstance(stage, (Unbatched, Unlisted)) and before_batching:
-                length = before_batching.pop()
-            elif declared is None and not (
-                is_ours(stage) and isinstance(stage, (SampleStage, Select, Shuffle, Cached))
-            ):
-                raise self._no_length(f"stage {name_of(stage)} may change the number of items")
-        return length
+        return self._length() if self._declared_length is None else self.length_under(None, 0, False)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.pipeline))})"
@@ -119,7 +155,7 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         """A copy with more stages."""
         result = copy.copy(self)
         result.pipeline = [*self.pipeline, *args]
-        result.epochs = copy.copy(self.epochs)
+        result._epoch_counter = copy.copy(self._epoch_counter)
         return result
 
     def with_length(self: Self, n: int, silent: bool = False) -> Self:
@@ -154,5 +190,5 @@ def iterates_as_built(dataset: Any) -> bool:
     """Whether `dataset` is a pipeline whose class leaves iteration alone, so that a loader may run its stages."""
     kind = type(dataset)
     return issubclass(kind, DataPipeline) and all(
-        getattr(kind, name) is getattr(DataPipeline, name) for name in ("__iter__", "iterator", "iterate")
+        getattr(kind, name) is getattr(DataPipeline, name) for name in ("__iter__", "iterator", "iterator1")
     )

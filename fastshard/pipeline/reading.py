@@ -14,6 +14,7 @@ from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.scan import REFERENCE_SIZE, scan_shard
 from fastshard.shards.streaming import stream_samples
+from fastshard.storage.cache import Cache
 from fastshard.storage.streams import gopen, is_stream
 
 Sample = dict[str, Any]
@@ -63,10 +64,15 @@ def samples_of_shards(
             raise
         except OSError as error:
             raise ShardError(url, 0, f"cannot open the shard: {error}") from error
-        with contextlib.closing(stream):
-            for sample in stream_samples(stream, url, options):
-                losses.trace.key = sample["__key__"] if type(sample) is dict else None
-                yield sample
+        try:
+            with contextlib.closing(stream):
+                for sample in stream_samples(stream, url, options):
+                    losses.trace.key = sample["__key__"] if type(sample) is dict else None
+                    yield sample
+        except ShardError:
+            if isinstance(opener, Cache):
+                opener.discard(url)  # the download may have been the bad part
+            raise
 
     def shards() -> Iterator[Iterator[Sample]]:
         for url in urls:

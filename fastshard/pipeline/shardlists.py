@@ -54,11 +54,20 @@ class ResampledShards(IterableDataset[dict[str, str]]):
             raise ValueError("ResampledShards was given no shards")
         self.nshards, self.seed, self.deterministic = nshards, seed, deterministic
         self.worker_seed = worker_seed or pytorch_worker_seed
-        self.epochs = EpochCounter()
+        self._epoch_counter, self._torch_seed = EpochCounter(), torch.initial_seed()
+
+    @property
+    def epoch(self) -> int:
+        """The latest epoch; -1 before the first."""
+        return self._epoch_counter.value - 1
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch_counter.set(epoch + 1)
 
     def __iter__(self) -> Iterator[dict[str, str]]:
-        ambient = 0 if self.deterministic else torch.initial_seed()
-        generator = Generator(mix_seed(self.seed, self.epochs.claim(), self.worker_seed(), ambient))
+        epoch = self._epoch_counter.claim(0 if self.deterministic else None, self._torch_seed)
+        generator = Generator(mix_seed(self.seed, epoch.mixed, self.worker_seed()))
         return ({"url": self.urls[generator.below(len(self.urls))]} for _ in range(self.nshards if self.urls else 0))
 
 

@@ -1,40 +1,51 @@
-"""The first stage of a `WebDataset`: plans an epoch as chunks of references, and reads chunks as samples."""
+"""The first stage of a `WebDataset`: its shards, and which of them fall to this rank and worker."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastshard.errors import redacted
 from fastshard.order._shuffle import Generator, mix_seed, shuffled
-from fastshard.order.references import LENGTH, Table, chunked, planned
+from fastshard.order.shares import run_of
 from fastshard.pipeline.epochs import rank_and_world, worker_and_count
 from fastshard.pipeline.handlers import DRAWS_PER_PASS, Handler, Losses
-from fastshard.pipeline.reading import DIRECT_CHUNK, Chunk, Sample, samples_of_chunks, samples_of_shards
-from fastshard.pipeline.splitting import split_by_worker
+from fastshard.pipeline.reading import Chunk, Sample, samples_of_chunks, samples_of_shards
+from fastshard.pipeline.splitting import split_by_worker, split_samples
+from fastshard.shards.counts import shard_counts
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.scan import UNREADABLE, Scan, scan_shard
+from fastshard.storage.files import local_path
 from fastshard.storage.streams import is_stream, named_as_stream
 
 DEFAULT_INTERLEAVE = 16
-SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
-SHARD, REPEATED = 0, 4  # columns of a reference: (shard, offset, length, stamp, repeated)
+# Without batches, a chunk is enough samples to hide the cost of a message, and few enough to hold once decoded.
+LOOSE_SAMPLES = 32
+LOOSE_BYTES = 4 << 20
+_PROBED_SHARDS, _PROBED_BYTES = 8, 1 << 16
 
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
 
-class Order(NamedTuple):
-    """What, with the source, fixes an epoch's order. `passes` is None for an endless epoch."""
+class Lane(NamedTuple):
+    """One reader of an epoch. The training process plans for all its workers, and so counts as the only one."""
 
-    seed: int
-    buffer: int
-    shuffled: bool
-    passes: int | None
+    rank: int
+    world: int
+    worker: int = 0
+    workers: int = 1
+
+    def run_in(self, total: int) -> range:
+        of_rank = run_of(total, self.rank, self.world)
+        own = run_of(len(of_rank), self.worker, self.workers)
+        return of_rank[own.start : own.stop]
 
 
 @dataclass
@@ -49,101 +60,97 @@ class ShardSource:
     workersplitter: Splitter | None
     empty_check: bool
     opener: Callable[[str], IO[bytes]]
+    ranks: tuple[int, int] | None
+    split: bool | None
+    epoch_size: int | None
 
     def __repr__(self) -> str:
         first = redacted(self.urls[0]) if self.urls else ""
         return f"shards({first!r}{f' and {len(self.urls) - 1} more' if len(self.urls) > 1 else ''})"
 
-    def open_shards(self, order: Order) -> int:
+    @functools.cached_property
+    def streamed(self) -> bool:
+        """Whether shards must be read from start to end. Only the first is opened to see."""
+        return any(map(named_as_stream, self.urls)) or any(map(is_stream, self.urls[:1]))
+
+    @functools.cached_property
+    def counts(self) -> NDArray[np.int64]:
+        return shard_counts(self.urls, self.options)
+
+    @functools.cached_property
+    def loose_chunk(self) -> int:
+        try:
+            size = os.path.getsize(local_path(self.urls[0]))
+        except (OSError, IndexError):
+            return LOOSE_SAMPLES
+        if size <= LOOSE_BYTES:
+            return LOOSE_SAMPLES
+        count = int(shard_counts(self.urls[:1], self.options)[0])
+        return min(LOOSE_SAMPLES, max(1, LOOSE_BYTES * count // size))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells datasets apart by the shards' names and the start of a few, wherever they are stored."""
+        digest = hashlib.sha256(os.fsencode("/".join(os.path.basename(redacted(url)) for url in self.urls)))
+        for url in () if self.streamed else self.urls[:: -(-len(self.urls) // _PROBED_SHARDS) or 1]:
+            try:
+                with open(local_path(url), "rb") as shard:
+                    digest.update(b"%d %b" % (os.fstat(shard.fileno()).st_size, shard.read(_PROBED_BYTES)))
+            except OSError:
+                digest.update(b"unreadable")
+        return digest.hexdigest()[:16]
+
+    def open_shards(self, shuffles: bool) -> int:
         """Without a shuffle stage a shard's samples stay together, as programs for webdataset expect."""
-        wanted = self.interleave or (DEFAULT_INTERLEAVE if order.shuffled else 1)
-        return max(1, min(wanted, len(self.urls)))
+        return max(1, min(self.interleave or (DEFAULT_INTERLEAVE if shuffles else 1), len(self.urls)))
 
-    def _split(self, splitter: Splitter | None, shards: list[int]) -> list[int]:
-        if splitter is None:
+    def lane(self, shuffles: bool) -> Lane:
+        rank, world = (0, 1) if self.split is False else self.ranks or rank_and_world()
+        if world > 1 and self.nodesplitter is split_samples:
+            if self.split is None and not (shuffles or self.shardshuffle or self.resampled):
+                raise ValueError(
+                    f"this WebDataset is not shuffled, and there are {world} ranks. Pass split=True to give each rank "
+                    "its own part, with no sample repeated, or split=False to read all of it here."
+                )
+            if self.workersplitter is not split_by_worker and not self.resampled:
+                raise ValueError("on several ranks, a workersplitter of your own needs a nodesplitter too")
+        return Lane(rank, world, *worker_and_count())
+
+    def _split(self, splitter: Splitter | None, shards: Sequence[int]) -> Sequence[int]:
+        if splitter is None or splitter is split_samples:
             return shards
-        entries = [{"url": self.urls[shard]} for shard in shards]
         position = {self.urls[shard]: shard for shard in shards}
-        return [position[entry["url"]] for entry in splitter(iter(entries))]
+        return [position[entry["url"]] for entry in splitter({"url": self.urls[shard]} for shard in shards)]
 
-    def _share(self) -> tuple[list[int], int, int]:
-        """This process's shards, and which of how many runs of each shard's samples it takes."""
-        shards = list(range(len(self.urls)))
+    def shards_for(self, lane: Lane) -> tuple[Sequence[int], Lane]:
+        """The shards that `lane` reads, and its place among the readers that share their samples with it."""
+        shards: Sequence[int] = range(len(self.urls))
         if self.resampled:
-            return shards, 0, 1
+            return shards, Lane(0, 1)
+        if self.nodesplitter is split_samples and lane.world > 1:
+            if not self.streamed or len(shards) < lane.world:
+                return shards, lane
+            shards = shards[lane.rank :: lane.world]
         shards = self._split(self.nodesplitter, shards)
-        worker, workers = worker_and_count()
-        if self.workersplitter is split_by_worker and len(shards) < workers:
-            return shards, worker, workers
-        return self._split(self.workersplitter, shards), 0, 1
+        if self.workersplitter is not split_by_worker:
+            return self._split(self.workersplitter, shards), Lane(0, 1)
+        if len(shards) < lane.workers:
+            return shards, Lane(0, 1, lane.worker, lane.workers)
+        return shards[lane.worker :: lane.workers], Lane(0, 1)
 
-    def _shard_order(self, shards: list[int], seed: int) -> Iterable[int]:
-        if self.resampled:
+    def shard_order(self, shards: Sequence[int], seed: int, lane: Lane, sharing: Lane) -> Iterable[int]:
+        # Readers that share the shards' samples must agree on their order.
+        seed = mix_seed(seed, lane.rank if sharing.world == 1 else 0, lane.worker if sharing.workers == 1 else 0)
+        if self.resampled and shards:
             generator = Generator(seed)
             return (shards[generator.below(len(shards))] for _ in itertools.count())
         return shuffled(shards, len(shards), seed, len(shards)) if self.shardshuffle else shards
 
-    def _scans(self, shards: Iterable[int], ahead: int) -> Iterator[tuple[int, Scan]]:
-        if len(self.urls) == 1:
-            scan = scan_shard(self.urls[0], self.options)
-            yield from ((shard, scan) for shard in shards)
-            return
-        threads = ThreadPoolExecutor(min(ahead, SCAN_THREADS), "fastshard-scan")
-        pending: deque[tuple[int, Future[Scan]]] = deque()
-        try:
-            for shard in shards:
-                pending.append((shard, threads.submit(scan_shard, self.urls[shard], self.options)))
-                if len(pending) > ahead:
-                    shard, future = pending.popleft()
-                    yield shard, future.result()
-            while pending:
-                shard, future = pending.popleft()
-                yield shard, future.result()
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+    def passes_after(self, opened: int, shards: Sized) -> int:
+        return opened // (max(1, len(shards)) * (DRAWS_PER_PASS if self.resampled else 1))
 
-    def chunks(self, order: Order, next_size: Callable[[], int | None]) -> Iterator[Chunk]:
-        shards, run, runs = self._share()
-        seed = self._own_seed(order)
-        interleave = self.open_shards(order)
-        errors: dict[int, Exception] = {}
-        seen: set[int] = set()
-        opened = 0
-        found = mine = False
-
-        def tables(seed: int) -> Iterator[Table]:
-            nonlocal opened, found, mine
-            for shard, scan in self._scans(self._shard_order(shards, seed), interleave):
-                table = scan.references(shard, shard in seen)
-                table = table[len(table) * run // runs : len(table) * (run + 1) // runs]
-                if scan.error is not None:
-                    errors[shard] = scan.error
-                found = found or len(scan.rows) > scan.damaged
-                mine = mine or len(table) > 0
-                seen.add(shard)
-                opened += 1
-                yield table
-                if not found and len(seen) == len(shards):
-                    return
-
-        def blocks() -> Iterator[Table]:
-            for number in itertools.count() if order.passes is None else range(order.passes):
-                if number and not (found and mine):
-                    return
-                yield from planned(tables(mix_seed(seed, number, 0)), interleave, order.buffer, mix_seed(seed, number))
-
-        for rows in chunked(blocks(), next_size) if shards else ():
-            failed = {shard: errors[shard] for shard in rows[rows[:, LENGTH] == UNREADABLE, SHARD]} if errors else {}
-            repeated = int(rows[:, REPEATED].sum()) if opened > len(seen) else 0
-            yield Chunk(rows.tobytes(), failed, repeated, self._passes(opened, shards))
-        if not found:
-            self._check_empty(shards)
-
-    def _passes(self, opened: int, shards: list[int]) -> int:
-        return opened // (len(shards) * (DRAWS_PER_PASS if self.resampled else 1))
-
-    def _check_empty(self, shards: list[int]) -> None:
-        if self.empty_check and (shards or worker_and_count()[1] == 1):
+    def report_empty(self, shards: Sequence[int], lane: Lane) -> None:
+        if self.empty_check and (shards or lane.workers == 1):
             raise ValueError(
                 f"no samples found in {self!r}. A sample's files are named key.extension; check also that each "
                 "rank has a shard. Pass empty_check=False to allow an empty dataset."
@@ -152,34 +159,27 @@ class ShardSource:
     def samples(self, chunks: Iterable[Chunk]) -> Iterator[Sample]:
         return samples_of_chunks(chunks, self.urls, self.options, Losses(self.handler))
 
-    @functools.cached_property
-    def streamed(self) -> bool:
-        """Whether shards must be read from start to end. Only the first is opened to see."""
-        return any(map(named_as_stream, self.urls)) or any(map(is_stream, self.urls[:1]))
-
-    def one_pass(self, order: Order) -> Iterator[Sample]:
-        """This process's share of the samples."""
-        return self._streams(order) if self.streamed else self.samples(self.chunks(order, lambda: DIRECT_CHUNK))
-
-    def _streams(self, order: Order) -> Iterator[Sample]:
-        shards, run, runs = self._share()
+    def stream(self, seed: int, lane: Lane) -> Iterator[Sample]:
+        """One pass over streams, or with `epoch_size` as many as it takes."""
+        shards, sharing = self.shards_for(lane)
         losses = Losses(self.handler)
-        # Workers that take every n-th sample must read the shards in one order.
-        seed = self._own_seed(order) if runs == 1 else order.seed
 
         def urls() -> Iterator[str]:
             seen: set[int] = set()
-            for opened, shard in enumerate(self._shard_order(shards, seed) if shards else ()):
+            seeds = itertools.count(seed) if self.epoch_size and shards else [seed]
+            order = itertools.chain.from_iterable(self.shard_order(shards, each, lane, sharing) for each in seeds)
+            for opened, shard in enumerate(order):
                 if len(seen) == len(shards) and not losses.passed:
                     return
                 seen.add(shard)
-                losses.trace.passes = max(losses.trace.passes, self._passes(opened, shards))
+                losses.trace.passes = max(losses.trace.passes, self.passes_after(opened, shards))
                 yield self.urls[shard]
 
-        yield from itertools.islice(samples_of_shards(urls(), self.options, losses, self.opener), run, None, runs)
+        samples = samples_of_shards(urls(), self.options, losses, self.opener)
+        place, readers = sharing.rank * sharing.workers + sharing.worker, sharing.world * sharing.workers
+        samples = itertools.islice(samples, place, None, readers)
+        if self.epoch_size:  # the same for each rank, so that their steps are equal
+            samples = itertools.islice(samples, len(lane.run_in(self.epoch_size // lane.world * lane.world)))
+        yield from samples
         if not losses.passed:
-            self._check_empty(shards)
-
-    @staticmethod
-    def _own_seed(order: Order) -> int:
-        return mix_seed(order.seed, rank_and_world()[0], worker_and_count()[0])
+            self.report_empty(shards, lane)

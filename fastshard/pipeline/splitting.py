@@ -21,6 +21,11 @@ def split_by_worker(src: Iterable[Any]) -> Iterator[Any]:
     yield from itertools.islice(src, worker, None, workers)
 
 
+def split_samples(src: Iterable[Any]) -> Iterable[Any]:
+    """Stands for `WebDataset`'s own split, which deals samples and not shards to the ranks."""
+    return src
+
+
 def single_node_only(src: Iterable[Any], group: Any = None) -> Iterator[Any]:
     """Raises on several ranks, which would otherwise all read the same samples."""
     if rank_and_world(group)[1] > 1:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 from fastshard.errors import ShardError
-from fastshard.pipeline.handlers import DRAWS_PER_PASS, Handler, Losses, reraise_exception
+from fastshard.pipeline.handlers import DRAWS_PER_PASS, HOPELESS_PASSES, Handler, Losses, reraise_exception
 from fastshard.pipeline.reading import samples_of_shards
 from fastshard.pipeline.stage import Stage
 from fastshard.shards._samples import split_name
 from fastshard.shards.grouping import ReadOptions, duplicate_field
 from fastshard.shards.streaming import member_runs
+from fastshard.storage.cache import opener_for
 from fastshard.storage.streams import gopen
 
 Sample = dict[str, Any]
@@ -38,6 +39,8 @@ def _entries(data: Iterable[Any], losses: Losses) -> Iterator[Sample]:
         entry = entry if isinstance(entry, dict) else {"url": entry}
         seen.add(entry["url"])
         losses.trace.passes = max(losses.trace.passes, opened // (DRAWS_PER_PASS * len(seen)))
+        if not losses.passed and opened > HOPELESS_PASSES * DRAWS_PER_PASS * len(seen):
+            losses.trace.give_up(losses, losses.last_error)
         yield entry
 
 
@@ -75,6 +78,11 @@ def tar_file_expander(
             return
         if eof_value is not None:
             yield eof_value
+
+
+def tar_file_iterator(fileobj: IO[bytes], skip_meta: Any = None, *args: Any, **kw: Any) -> Iterator[Sample]:
+    """`tar_file_expander` for one stream."""
+    return tar_file_expander([{"url": getattr(fileobj, "name", "the stream"), "stream": fileobj}], *args, **kw)
 
 
 def group_by_keys(
@@ -120,12 +128,17 @@ class TarfileToSamples(Stage):
         rename_files: Callable[[str], str] | None = None,
         *,
         require_end: bool = True,
+        cache_dir: str | None = None,
+        cache_size: float = -1,
     ) -> None:
+        self.opener = opener_for(cache_dir, cache_size)
         self.handler, self.options = handler, ReadOptions(select_files, rename_files, require_end)
 
     def run(self, source: Iterable[Any]) -> Iterator[Sample]:
         losses = Losses(self.handler)
-        return samples_of_shards((str(entry["url"]) for entry in _entries(source, losses)), self.options, losses)
+        return samples_of_shards(
+            (str(entry["url"]) for entry in _entries(source, losses)), self.options, losses, self.opener
+        )
 
 
 def tarfile_samples(src: Iterable[Sample], *args: Any, **kw: Any) -> Iterator[Sample]:

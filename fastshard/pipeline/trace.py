@@ -12,13 +12,19 @@ from fastshard.errors import nothing_gets_through
 class Trace:
     """`key` names the item that a stage has just yielded: a key, a list of them for a batch, or None if unknown."""
 
-    __slots__ = ("fuse", "key", "passes", "repeated", "skipped", "stopped", "suspect")
+    __slots__ = (
+        "epoch", "filtered", "fuse", "halve_in", "key", "passes", "repeated", "skipped", "starts", "stopped", "suspect"
+    )  # fmt: skip
 
     def __init__(self, fuse: bool = True) -> None:
         self.fuse = fuse
         self.key: Any = None
         self.skipped = 0
         self.repeated = 0
+        self.filtered = 0
+        self.epoch: Any = None  # set by our loader, for the datasets nested in the one that it runs
+        self.starts: dict[object, int] = {}
+        self.halve_in = 0  # the full batch, counted from here, that must become two
         self.passes = 0  # how often an endless source has been through its data
         self.stopped = False
         self.suspect: tuple[Any, ...] | None = None
@@ -29,10 +35,10 @@ class Trace:
             raise nothing_gets_through(cause) from cause
         self.suspect = stage, cause
 
-    def take_counts(self) -> tuple[int, int]:
-        """(skipped, repeated) since the last call."""
-        counts = self.skipped, self.repeated
-        self.skipped = self.repeated = 0
+    def take_counts(self) -> tuple[int, int, int]:
+        """(skipped, repeated, filtered) since the last call."""
+        counts = self.skipped, self.repeated, self.filtered
+        self.skipped = self.repeated = self.filtered = 0
         return counts
 
 

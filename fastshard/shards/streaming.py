@@ -30,7 +30,7 @@ def member_runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[R
             if (name := options.chosen_name(member.name)) is None:
                 continue
             if (parts := split_name(name)) is None:
-                if member.target is None and not name.startswith("__"):
+                if member.target is None and not name.startswith("__") and not name.rpartition("/")[2].startswith("."):
                     yield None, member.offset, [(name, "", expand(member, parser.read(), url))]
                 continue
             if parts[0] != key:
@@ -73,6 +73,7 @@ def stream_samples(stream: IO[bytes], url: str, options: ReadOptions) -> Iterato
                     f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
                     "Repack the shard with 'tar --sort=name', or read it as a local, uncompressed file."
                 )
-                raise ShardError(url, offset, cause)
+                yield ShardError(url, offset, cause)
+                continue
             seen[key] = layouts.setdefault(fields, fields)
             yield sample

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -21,10 +22,16 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str], size: float) -> None:
         self._folder, self._size = Path(folder).expanduser(), size
 
-    def open(self, url: str) -> IO[bytes]:
+    def _path(self, url: str) -> Path:
+        return self._folder / (hashlib.sha256(os.fsencode(url)).hexdigest() + SUFFIX)
+
+    def discard(self, url: str) -> None:
+        self._path(url).unlink(missing_ok=True)
+
+    def __call__(self, url: str) -> IO[bytes]:
         if not is_remote(url) or url == "-":
             return gopen(url)
-        path = self._folder / (hashlib.sha256(os.fsencode(url)).hexdigest() + SUFFIX)
+        path = self._path(url)
         if not path.exists():
             self._download(url, path)
         try:
@@ -56,3 +63,7 @@ def make_room(folder: Path, size: float) -> None:
         total += status.st_size
         if total > size:
             path.unlink(missing_ok=True)
+
+
+def opener_for(folder: str | os.PathLike[str] | None, size: float) -> Callable[[str], IO[bytes]]:
+    return gopen if folder is None or size == 0 else Cache(folder, size)

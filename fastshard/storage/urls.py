@@ -42,12 +42,16 @@ def expand_urls(urls: Urls) -> list[str]:
     """
     if isinstance(urls, dict):
         raise TypeError("dataset specifications are not supported; list the shards, and mix datasets with RandomMix")
+    in_list = not isinstance(urls, (str, os.PathLike))
     if isinstance(urls, (str, os.PathLike)):
         urls = [urls]
     shards = ShardList()
     for entry in urls:
         if not isinstance(entry, (str, os.PathLike)):
             raise TypeError(f"a shard is named by a string or a path, not by {entry!r}")
+        if in_list and os.fspath(entry).startswith("pipe:"):
+            shards.append(os.fspath(entry))  # braces and colons are the shell's
+            continue
         for pattern in _parts(os.fspath(entry)):
             if pattern.endswith(".json") and not scheme_of(pattern):
                 entries = [entry for path in _expand(pattern) for entry in read_wids(path)]
@@ -59,7 +63,8 @@ def expand_urls(urls: Urls) -> list[str]:
 
 
 def _parts(text: str) -> list[str]:
-    return [text] if "::" not in text or os.path.exists(text) else text.split("::")
+    # Not inside the brackets of an IPv6 address.
+    return [text] if "::" not in text or os.path.exists(text) else re.split(r"::(?![0-9A-Fa-f:]*\])", text)
 
 
 def _expand(pattern: str) -> list[str]:
