@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
@@ -19,12 +20,28 @@ def draw(label: int) -> Image.Image:
     return image
 
 
-def main(folder: str) -> None:
+def write_shapes(folder: str | Path, count: int, per_shard: int) -> None:
     random.seed(0)
-    torch.manual_seed(0)
-    with fastshard.ShardWriter(f"{folder}/train-%03d.tar", maxcount=256, verbose=0) as writer:
-        for index in range(2048):
+    with fastshard.ShardWriter(f"{folder}/train-%03d.tar", maxcount=per_shard, verbose=0) as writer:
+        for index in range(count):
             writer.write({"__key__": f"{index:06d}", "jpg": draw(index % 2), "cls": index % 2})
+
+
+def small_cnn(classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 5, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2),
+        nn.ReLU(),
+        nn.AdaptiveMaxPool2d(1),
+        nn.Flatten(),
+        nn.Linear(32, classes),
+    )
+
+
+def main(folder: str) -> None:
+    torch.manual_seed(0)
+    write_shapes(folder, count=2048, per_shard=256)
 
     augment = T.Compose(
         [
@@ -44,15 +61,7 @@ def main(folder: str) -> None:
     loader = fastshard.DataLoader(dataset, batch_size=64, num_workers=2)
     loader.explain()
 
-    model = nn.Sequential(
-        nn.Conv2d(3, 16, 5, stride=2),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, stride=2),
-        nn.ReLU(),
-        nn.AdaptiveMaxPool2d(1),
-        nn.Flatten(),
-        nn.Linear(32, 2),
-    )
+    model = small_cnn(classes=2)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for epoch in range(4):
         correct = 0

@@ -1,6 +1,7 @@
 """The examples run, and the package imports lazily."""
 
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +56,20 @@ def test_every_shuffle_shows_all_57_samples_in_its_own_order():
     orders = [re.findall(r"[a-f]\d\d", part) for part in run_example("shuffling.py").split(":")[1:]]
     assert len(orders[0]) == 57 and len(set(map(tuple, orders))) == 5
     assert all(sorted(order) == orders[0] for order in orders)
+
+
+def test_a_killed_job_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+
+    def torchrun(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
+        return subprocess.run(
+            [*command, EXAMPLES / "resume.py", *arguments], capture_output=True, text=True, timeout=100
+        )
+
+    unbroken = torchrun(tmp_path / "unbroken")
+    assert unbroken.stdout.startswith("steps 0 to 34, weights"), unbroken.stderr
+    assert "SIGKILL" in torchrun(tmp_path / "broken", "--die-at", "11").stderr
+    assert torchrun(tmp_path / "broken").stdout == unbroken.stdout.replace("steps 0", "steps 8")

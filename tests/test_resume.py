@@ -109,6 +109,34 @@ def test_other_pipelines_resume_exactly(urls, name, workers):
     check_every_cut(lambda: OTHERS[name](urls, workers), every=7 if name == "unbatched" else 1)
 
 
+def sometimes_fails(label):
+    return label if int(label) % 7 else 1 / 0
+
+
+@pytest.mark.parametrize("workers", [0, 2, 3])
+@pytest.mark.parametrize("ranks", [{}, {"rank": 1, "world_size": 2}, {"epoch_size": 70, "resampled": True}])
+def test_a_ranks_own_state_seeks_although_samples_were_dropped(tmp_path, workers, ranks):
+    urls = make_shards(tmp_path, [30, 11, 24])
+
+    def loader():
+        dataset = augmented(urls, seed=2, **ranks).select(lambda sample: sample[0] % 1 < 0.5)
+        return DataLoader(
+            dataset.map_tuple(sometimes_fails, handler=fastshard.ignore_and_continue), 4, num_workers=workers
+        )
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "resuming by replay")
+        check_every_cut(loader)
+        expected, resumed, state = plain(loader()), [], None
+        for _ in expected:
+            again = loader()
+            if state:
+                again.load_state_dict(state)
+            resumed += plain(itertools.islice(again, 1))
+            state = saved(again)
+        assert resumed == expected
+
+
 def advanced(loader, count):
     assert len(list(itertools.islice(loader, count))) == count
     return saved(loader)

@@ -17,6 +17,7 @@ from fastshard.loader.position import PackedKeys
 from fastshard.loader.protocol import Begin, Delivery, Finish, Seeded, State
 from fastshard.loader.stats import Stats
 from fastshard.pipeline.program import Program
+from fastshard.pipeline.schedule import Marks, Tasks
 from fastshard.pool.failure import Failure
 from fastshard.pool.pool import Pool
 
@@ -156,11 +157,11 @@ class Dealer:
 class PlanDealer(Dealer):
     """Deals chunks. When they run out, the worker with the last one closes the epoch with the others' leftovers."""
 
-    def start_plan(self, program: Program, first_chunk: int, prefetch: int) -> None:
-        self._chunking = program.chunking()
+    def start_plan(self, program: Program, tasks: Tasks, marks: Marks | None, prefetch: int) -> None:
+        self._chunking, self._marks = program.chunking(), marks
         self._wanted = wanted = [self._chunking.size]
         self._begin = self._begin._replace(limit=program.limit, quota=self._chunking.items)
-        self._tasks = program.tasks(self._begin.epoch, lambda: wanted[0], first_chunk)
+        self._tasks = tasks(lambda: wanted[0])
         self._dealt: list[float] = [0] * self._pool.size
         self._live: dict[int, None] = {}  # in the order of their latest chunks
         self._hopeless: set[int] = set()
@@ -179,10 +180,12 @@ class PlanDealer(Dealer):
         self._dealt[worker] += task.chunk.samples
         self._live.pop(worker, None)
         self._live[worker] = None
-        self._send(worker, (tuple(task.chunk), task.seed, task.halve_in))
+        self._send(worker, (tuple(task.chunk), *task[1:]))
         return True
 
     def _deal(self, worker: int, state: int, backlog: int, extra: Any) -> None:
+        if state == State.WORKING and self._marks is not None:
+            self._marks.note(extra)
         starved = state in (State.STARVED, State.HOPELESS)
         (self._hopeless.add if state == State.HOPELESS else self._hopeless.discard)(worker)
         if starved and not self._sent[worker]:

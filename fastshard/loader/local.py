@@ -17,7 +17,8 @@ from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched
 from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.flow import shuffle_items
-from fastshard.pipeline.program import Program, Task
+from fastshard.pipeline.program import Program
+from fastshard.pipeline.schedule import Marks, Task, Tasks
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 
 Next = Callable[[], Delivery]
@@ -92,13 +93,13 @@ def whole(work: Work, epoch: Epoch, saved: Any, stats: Stats) -> tuple[Next, Cal
     return traced(start, trace, stats.add_losses, generators), read_state[0]
 
 
-def planned(work: Work, program: Program, epoch: Epoch, first_chunk: int, stats: Stats) -> Next:
+def planned(work: Work, program: Program, epoch: Epoch, plan: Tasks, marks: Marks | None, stats: Stats) -> Next:
     chunking = program.chunking()
     generators = OwnGenerators() if work.runs_user_code(program) else None
 
     def tasks() -> Iterator[Task]:
         dealt = [0]
-        for task in program.tasks(epoch, lambda: chunking.size_after(dealt[0]), first_chunk):
+        for task in plan(lambda: chunking.size_after(dealt[0])):
             dealt[0] += task.chunk.samples
             if generators is not None and generators.active:
                 reseed(task.seed)
@@ -107,7 +108,15 @@ def planned(work: Work, program: Program, epoch: Epoch, first_chunk: int, stats:
     def start() -> Callable[[], Any]:
         return work.converted(program.run_tasks(tasks(), epoch)).__next__
 
-    return traced(start, Trace(work.fuse), stats.add_losses, generators)
+    source = traced(start, trace := Trace(work.fuse), stats.add_losses, generators)
+
+    def deliver() -> Delivery:
+        delivery = source()
+        if marks is not None:
+            marks.note(trace.mark)
+        return delivery
+
+    return deliver
 
 
 def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:

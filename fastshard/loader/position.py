@@ -12,6 +12,7 @@ import torch
 
 from fastshard.loader.stats import Stats
 from fastshard.pipeline.epochs import Epoch
+from fastshard.pipeline.schedule import Marks
 
 
 class PackedKeys(bytes):
@@ -42,6 +43,7 @@ class Position:
     sampler_generator: torch.Tensor | None = None  # before the epoch's first index
     sampler_epoch: int | None = None
     read_datasets: Callable[[], Any] | None = None  # what a dataset with a state_dict says, by worker
+    marks: Marks | None = None
     # Only when it comes from a saved state:
     seeks: bool = True
     own_rank: bool = True

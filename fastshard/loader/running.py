@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.program import Program
+from fastshard.pipeline.schedule import Marks, Task
 from fastshard.pipeline.stage import identity
 from fastshard.pipeline.steps import Evened
 from fastshard.pipeline.trace import Trace
@@ -77,12 +79,8 @@ class Runner:
         if self.work.kind is Kind.SAMPLED:
             source = self._sampled(position, stats, begin, sampler_iter)
         elif self.program is not None:
-            chunks, skipped = 0, 0
-            if position.seeks and position.batches:
-                chunks, skipped = self.program.seek(
-                    position.epoch, position.batches, self.pool.size if self.pool else 1
-                )
-            source, unread = self._planned(self.program, stats, begin, chunks, skipped), position.batches - skipped
+            source, skipped = self._planned(self.program, position, stats, begin)
+            unread = position.batches - skipped
         else:
             source = self._whole(position, stats, begin)
         if self.shuffle_buffer:
@@ -134,25 +132,39 @@ class Runner:
         position.read_datasets = dealer.dataset_states.read if records else None
         return dealer.next
 
-    def _planned(self, program: Program, stats: Stats, begin: Begin, chunks: int, skipped: int) -> Next:
-        def run(epoch: Epoch, first_chunk: int) -> Next:
-            remaining = program.after(first_chunk, self.pool.size if self.pool else 1)
+    def _planned(self, program: Program, position: Position, stats: Stats, begin: Begin) -> tuple[Next, int]:
+        """Also returns the number of batches that a seek has passed."""
+        workers = self.pool.size if self.pool else 1
+        resumed = position.marks = copy.deepcopy(position.marks)
+        if resumed is not None:
+            chunks, skipped = min(number for number, _ in resumed.ends), resumed.batches
+        else:
+            seeks = position.seeks and position.batches
+            chunks, skipped = program.seek(position.epoch, position.batches, workers) if seeks else (0, 0)
+            if program.markable and self.in_order and not self.shuffle_buffer and not self.work.converts():
+                position.marks = Marks.after(chunks, workers, program.chunking().size)
+
+        def run(epoch: Epoch, first: int, marks: Marks | None) -> Next:
+            remaining = program.after(first, workers)
+
+            def plan(next_size: Callable[[], int]) -> Iterator[Task]:
+                tasks = remaining.tasks(epoch, next_size, first)
+                return resumed.rest_of(tasks) if resumed is not None and marks is resumed else tasks
+
             if self.pool is None:
-                return local.planned(self.fetching, remaining, epoch, first_chunk, stats)
+                return local.planned(self.fetching, remaining, epoch, plan, marks, stats)
             dealer = self._dealt(PlanDealer, begin._replace(epoch=epoch), iter(()), stats)
-            dealer.start_plan(remaining, first_chunk, self.prefetch)
+            dealer.start_plan(remaining, plan, marks, self.prefetch)
             return dealer.next
 
         def padding() -> Iterator[Delivery]:
-            for delivery in iter(run(begin.epoch._replace(padding=True), 0), None):
+            for delivery in iter(run(begin.epoch._replace(padding=True), 0, None), None):
                 stats.repeated += delivery[2]
                 stats.padded += delivery[2]
                 yield delivery
 
-        source = run(begin.epoch, chunks)
-        steps = program.common_steps(begin.epoch)
-        if steps is None:
-            return source
-        return Evened(
-            iter(source, None), steps - skipped, padding if program.pads else None, not program.resizes
-        ).__next__
+        source = run(begin.epoch, chunks, position.marks)
+        if (steps := program.common_steps(begin.epoch)) is not None:
+            pad = padding if program.pads else None
+            source = Evened(iter(source, None), steps - skipped, pad, not program.resizes).__next__
+        return source, skipped

@@ -24,8 +24,8 @@ from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Keyed
 from fastshard.pipeline.epochs import parent_ranks
-from fastshard.pipeline.program import Task
 from fastshard.pipeline.reading import Chunk
+from fastshard.pipeline.schedule import Task
 from fastshard.pipeline.trace import Trace, active_trace, count_samples
 from fastshard.pool.failure import Failure
 from fastshard.pool.pickling import ResultPickler
@@ -48,7 +48,7 @@ class _Session:
         key = self.trace.key
         self._labels.append((pickle.dumps(key, 5) if type(key) is list else [key], count_samples(key)))
 
-    def answer(self, state: int, extra: Failure | bytes | None = None, backlog: int = 0) -> Any:
+    def answer(self, state: int, extra: Any = None, backlog: int = 0) -> Any:
         """Sends the items added so far, and returns the next task."""
         self.link.reply((int(state), self._labels, self.trace.take_counts(), backlog, extra))
         self._labels = []
@@ -139,7 +139,7 @@ class Job:
                     session.add(outbox.pop)
                     # After a handler's stop the rest goes in one reply, ahead of other workers' later chunks.
                     if len(session.link.packer) >= quota and not session.trace.stopped:
-                        feed.answer(State.WORKING)
+                        feed.answer(State.WORKING, session.trace.mark)
             state = State.STOPPED if session.trace.stopped else State.ENDED
         except Exception as error:
             extra = session.link.failure(error)
@@ -155,7 +155,7 @@ class _Feed:
         self.handed_over: bytes | None = None
         self.over = False
         self._session, self._seeds = session, seeds
-        self._backlog: deque[tuple[Any, int, int]] = deque([first_task])
+        self._backlog: deque[tuple[Any, ...]] = deque([first_task])
         self._finish: Finish | None = None
         self._lock = threading.Lock()
         self._unwinding: BaseException | None = None
@@ -169,7 +169,7 @@ class _Feed:
                 raise self._unwinding
             yield
 
-    def answer(self, state: State, extra: Failure | None = None) -> None:
+    def answer(self, state: State, extra: Any = None) -> None:
         try:
             task = self._session.answer(state, extra, len(self._backlog))
         except (_NewEpoch, Dismissed) as unwinding:
@@ -198,10 +198,10 @@ class _Feed:
                 if not self._backlog:
                     self._ask()
                     continue
-                chunk, seed, halve_in = self._backlog.popleft()
+                chunk, seed, *rest = self._backlog.popleft()
             if self._seeds:
                 reseed(seed)
-            yield Task(Chunk(*chunk), seed, halve_in)
+            yield Task(Chunk(*chunk), seed, *rest)
 
     def settle(self, own: Keyed) -> Keyed:
         """Gathers all workers' partial batches in one worker, so that only the epoch's last batch is short."""

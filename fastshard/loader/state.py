@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import copy
+import dataclasses
 import warnings
 import zlib
 from collections.abc import Mapping, Sized
@@ -17,6 +18,7 @@ from fastshard.loader.work import Kind, Work
 from fastshard.order.shares import Stint
 from fastshard.pipeline.epochs import rank_and_world
 from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.pipeline.schedule import Marks
 from fastshard.pipeline.source import ShardSource
 
 if TYPE_CHECKING:
@@ -98,6 +100,7 @@ def save(loader: DataLoader[Any], between_epochs: bool = False) -> dict[str, Any
         "drop_last": work.kind is Kind.PLANNED and not work.program().resizes,
         "in_order": loader.in_order or loader.num_workers < 2,
         "dropped": bool(position.batches and (position.dropped or stats.skipped or stats.filtered)),
+        "marks": dataclasses.asdict(position.marks) if position.marks else None,
         "keys": digest_keys(progress.keys) if position.batches else None,
         "base_seed": position.base_seed,
         "sampler_generator": encode_generator(position.sampler_generator),
@@ -159,7 +162,9 @@ def _choose_way_back(
         reason = "samples were dropped" if position.dropped else "this dataset can only be replayed"
         require_same("world_size batch_size num_workers", reason)
         position.dataset_states = state["dataset_states"] if position.own_rank else None
-        position.seeks = position.dataset_states is not None
+        if program is not None and program.markable and position.own_rank and state["marks"]:
+            position.marks = Marks(**state["marks"])
+        position.seeks = position.dataset_states is not None or position.marks is not None
         return
     if program.limit is not None:
         require_same("world_size batch_size num_workers", "with_epoch counts items in each worker")

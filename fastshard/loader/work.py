@@ -81,7 +81,11 @@ class Work:
         return map(collate, items)
 
     def runs_user_code(self, program: Program) -> bool:
-        return program.runs_user_code or not (self.batching or self.collate_fn in (default_convert, identity))
+        return program.runs_user_code or self.converts()
+
+    def converts(self) -> bool:
+        """Whether a function of the user's gets each item that the dataset has batched itself."""
+        return not (self.batching or self.collate_fn in (default_convert, identity))
 
     def program(self) -> Program:
         return self.dataset.program(self.batcher())

@@ -98,6 +98,7 @@ class Losses:
                 yield result
 
     def drop(self, cause: Exception | None = None) -> None:
+        self.trace.dropped += 1
         self.trace.filtered += cause is None
         if self.passed:
             return

@@ -13,7 +13,8 @@ class Trace:
     """`key` names the item that a stage has just yielded: a key, a list of them for a batch, or None if unknown."""
 
     __slots__ = (
-        "epoch", "filtered", "fuse", "halve_in", "key", "passes", "repeated", "skipped", "starts", "stopped", "suspect"
+        "dropped", "epoch", "filtered", "fuse", "halve_in", "key", "mark", "passes", "repeated", "skipped", "starts",
+        "stopped", "suspect", "to_discard",
     )  # fmt: skip
 
     def __init__(self, fuse: bool = True) -> None:
@@ -22,12 +23,20 @@ class Trace:
         self.skipped = 0
         self.repeated = 0
         self.filtered = 0
+        self.dropped = 0  # skipped or filtered, and never reset
+        self.mark: tuple[int, int] | None = None  # see Marks
+        self.to_discard = 0
         self.epoch: Any = None  # set by our loader, for the datasets nested in the one that it runs
         self.starts: dict[object, int] = {}
         self.halve_in = 0  # the full batch, counted from here, that must become two
         self.passes = 0  # how often an endless source has been through its data
         self.stopped = False
         self.suspect: tuple[Any, ...] | None = None
+
+    def discards(self, sample: Any) -> bool:
+        """Whether the sample was delivered before the state was saved."""
+        self.to_discard -= 1
+        return self.to_discard >= 0
 
     def give_up(self, stage: Any, cause: Exception | None) -> None:
         """Raises, unless this process sees only part of the data and leaves the verdict to its parent."""
