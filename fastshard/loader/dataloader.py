@@ -10,6 +10,8 @@ import torch
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from fastshard.integrations import _lightning
+from fastshard.integrations._guards import NotForAccelerate
 from fastshard.loader import mapstyle, state
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.position import Tracker, unpack_keys
@@ -42,6 +44,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
     """
+
+    timeout: Any = NotForAccelerate()  # one of the arguments that accelerate copies
 
     def __init__(
         self,
@@ -120,7 +124,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as a few KB of plain data."""
-        return state.save(self)
+        return _lightning.state_for_caller(self)
+
+    def _state(self, between_epochs: bool = False) -> dict[str, Any]:
+        return state.save(self, between_epochs)
+
+    def _delivered(self) -> int:
+        """The batches so far of an epoch that is being iterated, else 0."""
+        position = self._tracker.progress.position
+        return position.batches if position else 0
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from a saved position."""
@@ -164,6 +176,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return LoaderIterator(self)
 
     def __iter__(self) -> LoaderIterator:
+        _lightning.before_iteration(self)
         if isinstance(self._iterator, LoaderIterator) and not self._iterator.reusable:
             self._iterator = None  # its persistent workers have died, so start new ones
         return super().__iter__()  # type: ignore[return-value]

@@ -9,6 +9,8 @@ from typing import Any, cast
 
 import torch
 
+from fastshard.integrations import _lightning
+from fastshard.integrations._guards import NotForAccelerate
 from fastshard.loader import local, state as states
 from fastshard.loader.dataloader import DataLoader, Reading
 from fastshard.loader.position import Position, Progress, digest_keys, unpack_keys
@@ -33,6 +35,7 @@ class WebLoader(DataPipeline, FluidInterface):
     """
 
     traces_keys = False  # it keeps a trace of its own
+    dataset = NotForAccelerate()
 
     def __init__(self, *args: Any, **kw: Any) -> None:
         super().__init__(DataLoader(*args, **kw))
@@ -80,12 +83,19 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def state_dict(self) -> dict[str, Any]:
         """As `DataLoader.state_dict`. With stages, resuming replays the epoch so far."""
+        return _lightning.state_for_caller(self)
+
+    def _delivered(self) -> int:
+        position = self._progress.position
+        return position.batches if position else 0
+
+    def _state(self, between_epochs: bool = False) -> dict[str, Any]:
         if self._is_plain():
-            return self._loader.state_dict()
+            return self._loader._state(between_epochs)
         if self._resume is not None:
             return copy.deepcopy(self._resume)
         position = self._progress.position
-        if position is None:
+        if position is None or between_epochs:
             return self._state_between_epochs()
         state = {**self._opening_state, "batches": position.batches, "keys": digest_keys(self._progress.keys)}
         return {**copy.deepcopy(state), "generator": states.encode_generator(position.sampler_generator)}
@@ -98,6 +108,7 @@ class WebLoader(DataPipeline, FluidInterface):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._is_plain() and "loader" not in state:
             self._loader.load_state_dict(state)
+            self._progress = Progress()
             return
         states.check_version(state)
         states.refuse_differences(
@@ -138,6 +149,7 @@ class WebLoader(DataPipeline, FluidInterface):
         return Evened(items(), steps, padding if work.program().pads else None, unpredictable(stages) is None).__next__
 
     def __iter__(self) -> Iterator[Any]:
+        _lightning.before_iteration(self)
         resume, self._resume = self._resume, None
         if not self._is_plain():
             self._opening_state = self._state_between_epochs()

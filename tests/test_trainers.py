@@ -1,0 +1,307 @@
+"""Lightning, accelerate and transformers, in one process and on two gloo ranks.
+
+Their imports are slow, so this file also runs as a program that plays every scenario and records what was trained on.
+"""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from shardlib import make_shards
+
+import fastshard
+
+SAMPLES, BATCH, EPOCHS = 24, 4, 3
+LIGHTNING = ["sized", "unsized", "webloader", "map_style"]
+TRAINER = ["sized", "unsized"]
+
+
+def example(sample):
+    number = int(sample["cls"])
+    return {"number": number, "pooled": multiprocessing.current_process().name.startswith("fastshard-")}
+
+
+def passing(samples):
+    yield from samples
+
+
+def dataset(shards, kind="sized", **options):
+    samples = fastshard.WebDataset(shards, shardshuffle=True, seed=1, **options).shuffle(20).map(example)
+    return samples.compose(passing) if kind == "unsized" else samples
+
+
+def loader(shards, kind="sized", workers=1):
+    if kind == "map_style":
+        samples = fastshard.ShardDataset(shards).map(example)
+        return fastshard.DataLoader(samples, BATCH, shuffle=True, num_workers=workers, seed=1)
+    if kind == "webloader":
+        return fastshard.WebLoader(dataset(shards), BATCH, num_workers=workers).map(dict)
+    return fastshard.DataLoader(dataset(shards, kind), BATCH, num_workers=workers)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.seen, self.pooled = [], []
+
+    def forward(self, number, pooled):
+        self.seen.append(number.tolist())
+        self.pooled += pooled.tolist()
+        return {"loss": (self.weight * number).mean()}
+
+
+def record(whole, resumed):
+    return {"seen": whole.seen, "pooled": all(whole.pooled), "resumed": resumed}
+
+
+def play_lightning(shards, folder, world, kind):
+    import lightning
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    steps = SAMPLES // BATCH // world
+
+    class Module(lightning.LightningModule):
+        def __init__(self, saves):
+            super().__init__()
+            self.model, self.saves = Model(), saves
+
+        def train_dataloader(self):
+            return loader(shards, kind, workers=int(self.saves or kind == "sized"))
+
+        def val_dataloader(self):
+            return [torch.zeros(1)]
+
+        def training_step(self, batch):
+            return self.model(batch["number"], batch["pooled"])
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+        def save(self, name):
+            if self.saves:
+                self.trainer.save_checkpoint(folder / f"{name}-{self.global_step}")
+
+        def on_train_batch_end(self, *_):
+            self.save("batch")
+
+        def on_validation_end(self):
+            self.save("validation")
+
+        def on_train_epoch_end(self):
+            self.save("epoch")
+
+    def fit(checkpoint=None, saves=False, finally_save=None, **limit):
+        module = Module(saves)
+        ranks = {"strategy": "ddp", "plugins": [TorchElasticEnvironment()]} if world > 1 else {}
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        trainer = lightning.Trainer(accelerator="cpu", devices=world, num_sanity_val_steps=0, **ranks, **quiet, **limit)
+        trainer.fit(module, ckpt_path=checkpoint and folder / checkpoint)
+        if finally_save:
+            trainer.save_checkpoint(folder / finally_save)
+        return module.model
+
+    whole, resumed = fit(saves=True, max_epochs=EPOCHS), []
+    for name, step in [("batch", steps + 2), ("batch", steps), ("validation", steps), ("epoch", steps)]:
+        for limit in [{"max_epochs": EPOCHS}, {"max_steps": EPOCHS * steps}]:
+            if (kind, world, name) == ("map_style", 2, "epoch") and "max_steps" in limit:
+                continue  # here Lightning itself gives its DistributedSampler an epoch number too high by one
+            resumed.append((f"{name} {step} {limit}", step, fit(f"{name}-{step}", **limit).seen))
+    fit(max_steps=steps + 2, finally_save="stopped")
+    resumed.append(("stopped by max_steps", steps + 2, fit("stopped", max_steps=EPOCHS * steps).seen))
+    resumed.append(("reloaded", 0, fit(max_epochs=EPOCHS, reload_dataloaders_every_n_epochs=1).seen))
+    return record(whole, resumed)
+
+
+def play_accelerate(shards, folder, world, kind):
+    from accelerate import Accelerator
+
+    from fastshard.integrations.accelerate import prepare, skip_first_batches
+
+    steps = SAMPLES // BATCH // world
+
+    def train(start=0, skips=False):
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=4), Model()
+        wrapped, batches = accelerator.prepare(model), prepare(accelerator, loader(shards, kind))
+        if skips:
+            skip_first_batches(batches, start)
+        elif start:
+            accelerator.load_state(folder / str(start))
+        for _ in range(start // steps, EPOCHS):
+            for batch in batches:
+                with accelerator.accumulate(wrapped):
+                    accelerator.backward(wrapped(batch["number"], batch["pooled"])["loss"])
+                if not start:
+                    accelerator.save_state(folder / str(len(model.seen)))
+            assert accelerator.sync_gradients, "an epoch's last batch must step"
+        accelerator.wait_for_everyone()
+        return model
+
+    whole = train()
+    resumed = [(f"state {step}", step, train(step).seen) for step in (steps, steps + 2)]
+    return record(whole, [*resumed, ("skip", 2, train(2, skips=True).seen)])
+
+
+def arguments(folder, **options):
+    from transformers import TrainingArguments
+
+    quiet = {"report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
+    return TrainingArguments(str(folder), use_cpu=True, per_device_train_batch_size=BATCH, **quiet, **options)
+
+
+def play_transformers(shards, folder, world, kind):
+    from fastshard.integrations.transformers import Trainer
+
+    steps = SAMPLES // BATCH // world
+
+    def train(step=None):
+        args = arguments(folder, max_steps=EPOCHS * steps, save_steps=100 if step else 1, dataloader_num_workers=1)
+        trainer = Trainer(model := Model(), args, train_dataset=dataset(shards, kind))
+        trainer.train(step and str(folder / f"checkpoint-{step}"))
+        trainer.accelerator.wait_for_everyone()
+        return model
+
+    return record(train(), [(str(step), step, train(step).seen) for step in (steps, steps + 2)])
+
+
+def play_unadapted(shards, folder, world, kind):
+    import accelerate
+    import transformers
+
+    from fastshard.integrations.accelerate import prepare
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    if kind == "prepare":
+        accelerator.prepare(loader(shards))
+    elif kind == "skip":
+        accelerate.skip_first_batches(loader(shards), 1)
+    elif kind == "skip_webloader":
+        accelerate.skip_first_batches(loader(shards, "webloader"), 1)
+    elif kind == "skip_prepared":
+        accelerator.skip_first_batches(prepare(accelerator, loader(shards)), 1)
+    elif kind == "sampler":
+        prepare(accelerator, loader(shards, "map_style"))
+    else:
+        samples = dataset(shards, split=False) if kind == "unsplit" else dataset(shards)
+        args = arguments(folder, num_train_epochs=1, save_strategy="no")
+        transformers.Trainer(model := Model(), args, train_dataset=samples).train()
+        return record(model, [])
+    return {}
+
+
+REFUSED = ["prepare", "skip", "skip_webloader", "skip_prepared"]
+ADAPTED = {"accelerate": ["sized", "unsized", "webloader"], "transformers": TRAINER, "lightning": LIGHTNING}
+SCENARIOS = {"unadapted": [*REFUSED, "sampler", "unsplit", "trainer"], **ADAPTED}
+
+
+def play(folder, rank, world, port):
+    if world > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+        os.environ.update({name: str(value) for name, value in place.items()})
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
+    shards, results = sorted(map(str, folder.glob("*.tar"))), {}
+    for library, kinds in SCENARIOS.items():
+        for kind in kinds:
+            try:
+                result = globals()[f"play_{library}"](shards, folder / f"{library}-{kind}-{world}", world, kind)
+            except Exception:
+                result = {"error": traceback.format_exc()}
+            results[f"{library} {kind}"] = result
+    (folder / f"{world}-{rank}.json").write_text(json.dumps(results))
+
+
+def main(folder):
+    import lightning  # noqa: F401
+
+    import fastshard.integrations.transformers  # noqa: F401
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    fork = multiprocessing.get_context("fork")  # all three share the imports
+    processes = [fork.Process(target=play, args=(folder, *place, port)) for place in [(0, 1), (0, 2), (1, 2)]]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    make_shards(folder, [10, 3, 7, 4])
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    # coreutils' timeout ends the ranks too.
+    command = ["timeout", "-s", "KILL", "110", sys.executable, __file__, str(folder)]
+    run = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
+    assert len(list(folder.glob("?-?.json"))) == 3, run.stderr[-5000:]
+    return lambda name, world: [json.loads((folder / f"{world}-{n}.json").read_text())[name] for n in range(world)]
+
+
+def assert_each_sample_once(ranks, epochs):
+    for rank in ranks:
+        assert "error" not in rank, rank["error"]
+    steps = SAMPLES // BATCH // len(ranks)
+    assert [len(rank["seen"]) for rank in ranks] == [epochs * steps] * len(ranks)
+    orders = [
+        tuple(number for rank in ranks for batch in rank["seen"][start : start + steps] for number in batch)
+        for start in range(0, epochs * steps, steps)
+    ]
+    assert [sorted(order) for order in orders] == [list(range(SAMPLES))] * epochs
+    assert len(set(orders)) == epochs
+
+
+worlds = pytest.mark.parametrize("world", [1, 2])
+adapted = pytest.mark.parametrize("name", [f"{library} {kind}" for library in ADAPTED for kind in ADAPTED[library]])
+
+
+@worlds
+@adapted
+def test_our_workers_deliver_each_sample_once_an_epoch(results, name, world):
+    assert_each_sample_once(results(name, world), EPOCHS)
+    assert all(rank["pooled"] for rank in results(name, world))
+
+
+@worlds
+@adapted
+def test_a_resumed_run_trains_on_what_the_unbroken_one_did(results, name, world):
+    for rank in results(name, world):
+        assert [cut for cut, step, seen in rank["resumed"] if seen != rank["seen"][step:]] == []
+
+
+@worlds
+@pytest.mark.parametrize("kind", REFUSED)
+def test_accelerate_may_not_replace_a_loader(results, kind, world):
+    for rank in results(f"unadapted {kind}", world):
+        assert "from fastshard.integrations.accelerate." in rank["error"].splitlines()[-1]
+
+
+def test_prepare_refuses_a_sampler_that_does_not_split(results):
+    assert results("unadapted sampler", 1) == [{}]
+    assert all("sampler=DistributedSampler" in rank["error"] for rank in results("unadapted sampler", 2))
+
+
+@pytest.mark.parametrize(("kind", "world"), [("trainer", 1), ("unsplit", 1), ("unsplit", 2)])
+def test_the_stock_trainer_is_right_for_a_dataset_that_is_not_split(results, kind, world):
+    assert_each_sample_once(results(f"unadapted {kind}", world), 1)
+
+
+@pytest.mark.xfail(strict=True, reason="DataPipeline.set_epoch does not call refuse_second_split yet")
+def test_the_stock_trainer_may_not_split_a_dataset_again(results):
+    for rank in results("unadapted trainer", 2):
+        assert "fastshard.integrations.transformers.Trainer" in rank["error"].splitlines()[-1]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
