@@ -114,8 +114,6 @@ def play_lightning(shards, folder, world, kind):
     whole, resumed = fit(saves=True, max_epochs=EPOCHS), []
     for name, step in [("batch", steps + 2), ("batch", steps), ("validation", steps), ("epoch", steps)]:
         for limit in [{"max_epochs": EPOCHS}, {"max_steps": EPOCHS * steps}]:
-            if (kind, world, name) == ("map_style", 2, "epoch") and "max_steps" in limit:
-                continue  # here Lightning itself gives its DistributedSampler an epoch number too high by one
             resumed.append((f"{name} {step} {limit}", step, fit(f"{name}-{step}", **limit).seen))
     fit(max_steps=steps + 2, finally_save="stopped")
     resumed.append(("stopped by max_steps", steps + 2, fit("stopped", max_steps=EPOCHS * steps).seen))
@@ -276,8 +274,13 @@ def test_our_workers_deliver_each_sample_once_an_epoch(results, name, world):
 @worlds
 @adapted
 def test_a_resumed_run_trains_on_what_the_unbroken_one_did(results, name, world):
-    for rank in results(name, world):
-        assert [cut for cut, step, seen in rank["resumed"] if seen != rank["seen"][step:]] == []
+    ranks = results(name, world)
+    for index, (cut, step, _) in enumerate(ranks[0]["resumed"]):
+        joined = [{"seen": rank["seen"][:step] + rank["resumed"][index][2]} for rank in ranks]
+        assert_each_sample_once(joined, EPOCHS)
+        # Under max_steps, Lightning counts the saved epoch twice, and passes that count to its DistributedSampler.
+        if (name, world) != ("lightning map_style", 2) or "max_steps" not in cut:
+            assert [rank["seen"] for rank in joined] == [rank["seen"] for rank in ranks], cut
 
 
 @worlds
