@@ -50,3 +50,15 @@ def test_buckets_hold_alike_samples_and_lose_none(shards, workers):
         assert loader.last_keys == [f"{label:06d}" for label in batch]
         seen += batch.tolist()
     assert sorted(seen) == list(range(203))
+
+
+def test_map_style_and_tiny_parts_are_split_over_workers(shards, tmp_path):
+    indexed = fastshard.ShardDataset(shards).decode().to_tuple("cls")
+    assert sorted(label for (label,) in DataLoader(fastshard.mix([indexed]), None, num_workers=2)) == list(range(203))
+    tiny = fastshard.mix([labels(make_shards(tmp_path, [1]))], epoch_size=6)
+    assert list(DataLoader(tiny, None, num_workers=2)) == [[0]] * 6
+
+
+def test_a_mixture_takes_its_rank_from_its_datasets(shards):
+    parts = [WebDataset(shards[:2], shardshuffle=True, seed=0, rank=rank, world_size=2) for rank in (0, 1)]
+    assert sorted(int(sample["cls"]) for part in parts for sample in fastshard.mix([part])) == list(range(80))

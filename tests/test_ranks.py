@@ -107,6 +107,50 @@ def test_dropped_samples_are_made_up_for_and_counted(shards, workers):
     assert len(merged(by_rank)) == 152 + sum(loader.stats.repeated for loader in loaders)
 
 
+def gzipped(urls):
+    for path in map(Path, urls):
+        path.with_suffix(".tgz").write_bytes(gzip.compress(path.read_bytes()))
+    return [Path(url).with_suffix(".tgz") for url in urls]
+
+
+def after(dataset, **options):
+    return fastshard.WebLoader(dataset, **{"batch_size": None, **options})
+
+
+AWKWARD = {
+    "shuffle_buffer": lambda u, r, w: DataLoader(labelled(u, r, w), 4, shuffle_buffer=10, num_workers=2),
+    "shuffle_buffer, drop_last": lambda u, r, w: DataLoader(labelled(u, r, w), 4, shuffle_buffer=10, drop_last=True),
+    "unbatched": lambda u, r, w: after(labelled(u, r, w).batched(3)).unbatched(),
+    "repeat after": lambda u, r, w: after(labelled(u, r, w).batched(3)).unbatched().batched(4).repeat(2),
+    "repeat before": lambda u, r, w: after(labelled(u, r, w).batched(3).repeat(2)).unbatched().batched(4),
+    "batched after": lambda u, r, w: after(labelled(u, r, w)).shuffle(5).batched(4),
+    "slice": lambda u, r, w: DataLoader(labelled(u, r, w).slice(1000), 4),
+    "mcached": lambda u, r, w: DataLoader(labelled(u, r, w).mcached(), 4),
+    "streams": lambda u, r, w: DataLoader(labelled(gzipped(u), r, w, epoch_size=35).select(lambda s: s[0] != 4), 4),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize(("counts", "world"), [([10, 10, 3, 10], 2), ([1, 1], 3)])
+def test_awkward_pipelines_keep_step(tmp_path, name, counts, world):
+    if name == "streams" and world == 3:
+        counts = [9, 9, 9]
+    urls = make_shards(tmp_path, counts)
+    loaders = [AWKWARD[name](urls, rank, world) for rank in range(world)]
+    by_rank = [batches(loader) for loader in loaders]
+    assert len(set(map(len, by_rank))) == 1
+    assert name in ("streams", "shuffle_buffer, drop_last") or set(merged(by_rank)) == set(range(sum(counts)))
+
+
+def test_what_cannot_keep_step_raises_at_the_start(shards):
+    with pytest.raises(ValueError, match="put it in the dataset"):
+        batches(after(labelled(shards, 0, 2), batch_size=4).select(bool))
+    with pytest.raises(ValueError, match="with_epoch"):
+        batches(labelled(shards, 0, 2).repeat(1, 5))
+    with pytest.raises(ValueError, match="cannot be combined"):
+        batches(labelled(shards, epoch_size=8).repeat())
+
+
 def test_a_stage_that_adds_samples_raises_instead_of_hanging(shards):
     dataset = labelled(shards, 0, 2).compose(lambda samples: (s for sample in samples for s in (sample, sample)))
     with pytest.raises(RuntimeError, match="more items than it takes"):
@@ -170,11 +214,12 @@ def test_lengths_in_one_process(shards):
 
 
 RANKS = """
-    import json, sys, torch, torch.distributed as dist, fastshard
+    import json, sys, time, torch, torch.distributed as dist, fastshard
 
-    def run(urls, seed=0, peek=False, epoch=None, **options):
+    def run(urls, size, seed=0, peek=False, epoch=None, lag=0, **options):
+        time.sleep(lag)
         dataset = fastshard.WebDataset(urls, shardshuffle=True, seed=seed).decode().to_tuple("cls")
-        loader = fastshard.DataLoader(dataset, 8, **options)
+        loader = fastshard.DataLoader(dataset, size, **options)
         if peek:
             next(iter(loader))
         if epoch is not None:
@@ -196,12 +241,13 @@ RANKS = """
         rank, folder, urls = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
         results = {
-            "agree": run(urls, num_workers=1, multiprocessing_context="spawn"),
-            "peek, then set_epoch": run(urls, peek=rank == 0, epoch=0),
-            "seed": run(urls, seed=rank),
-            "shards": run(urls[::-1] if rank else urls),
-            "left epoch 0": run(urls, peek=rank == 0),
-            "is in epoch": run(urls, epoch=5 * rank),
+            "agree": run(urls, 3, num_workers=1, multiprocessing_context="spawn"),
+            "next seed, one rank late": run(urls, 3, seed=1, lag=0.3 * rank),
+            "peek, then set_epoch": run(urls, 4, peek=rank == 0, epoch=0),
+            "seed": run(urls, 5, seed=rank),
+            "shards": run(urls[::-1] if rank else urls, 6),
+            "left epoch 0": run(urls, 7, peek=rank == 0),
+            "epoch is": run(urls, 8, epoch=5 * rank),
         }
         print(json.dumps(results))
 """
@@ -216,7 +262,7 @@ def test_a_process_group_splits_and_notices_disagreement(shards, tmp_path, monke
     finally:
         for process in processes:
             process.kill()
-    for name in ("agree", "peek, then set_epoch"):
+    for name in ("agree", "next seed, one rank late", "peek, then set_epoch"):
         assert Counter(first.pop(name) + second.pop(name)) == dict.fromkeys(range(203), 2)
     for cause in first:
         assert "ranks plan different epochs" in first[cause] + second[cause]

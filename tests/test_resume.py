@@ -96,6 +96,9 @@ OTHERS = {
     "hand-built": lambda urls, n: DataLoader(hand_built(urls), 3, num_workers=n, persistent_workers=n > 0),
     "shuffle_buffer": lambda urls, n: DataLoader(augmented(urls), 6, num_workers=n, shuffle_buffer=9),
     "after the loader": lambda urls, n: WebLoader(augmented(urls), 4, num_workers=n).unbatched().shuffle(9).batched(6),
+    "random after the loader": lambda urls, n: (
+        WebLoader(augmented(urls), 9, num_workers=n).unbatched().map_tuple(augment).batched(8)
+    ),
     "bucketed": lambda urls, n: DataLoader(augmented(urls).bucketed(4, lambda s: s[0], [9, 20]), None, num_workers=n),
     "mix": lambda urls, n: DataLoader(
         fastshard.mix([augmented(urls[:2]), augmented(urls[3:])], [3, 1]), 6, num_workers=n
@@ -160,6 +163,13 @@ def test_a_seek_loads_nothing_that_it_skips_and_replay_says_so(tmp_path):
         assert len(list(again)) == 3
 
 
+def test_set_epoch_after_loading_has_the_last_word(urls):
+    unbroken, again = DataLoader(augmented(urls, seed=0), 4), DataLoader(augmented(urls, seed=0), 4)
+    again.load_state_dict(advanced(unbroken, len(unbroken)))
+    again.dataset.set_epoch(1)
+    assert plain(again) == plain(unbroken)
+
+
 def test_a_new_process_goes_on_identically(urls, tmp_path):
     source = """
         import json, sys, torch, fastshard
@@ -219,6 +229,11 @@ def test_rank_0s_state_replays_on_a_rank_that_may_have_dropped_samples(urls):
     [
         (lambda u: DataLoader(augmented(u)), lambda u: DataLoader(augmented(u[1:])), "shard count was 5 and is 4"),
         (lambda u: DataLoader(augmented(u, seed=1)), lambda u: DataLoader(augmented(u, seed=2)), "seed was 1 and is 2"),
+        (
+            lambda u: DataLoader(fastshard.ShardDataset(u)),
+            lambda u: DataLoader(fastshard.ShardDataset(u[::-1])),
+            "shards",
+        ),
         (lambda u: DataLoader(range(9)), lambda u: DataLoader(range(8)), "length was 9 and is 8"),
         (lambda u: OTHERS["with_epoch"](u, 1), lambda u: OTHERS["with_epoch"](u, 2), "num_workers was 1 and is 2"),
         (lambda u: DataLoader(hand_built(u), 2), lambda u: DataLoader(hand_built(u), 3), r"was \[2\] and is \[3\]"),

@@ -300,7 +300,6 @@ def test_the_stock_trainer_is_right_for_a_dataset_that_is_not_split(results, kin
     assert_each_sample_once(results(f"unadapted {kind}", world), 1)
 
 
-@pytest.mark.xfail(strict=True, reason="DataPipeline.set_epoch does not call refuse_second_split yet")
 def test_the_stock_trainer_may_not_split_a_dataset_again(results):
     for rank in results("unadapted trainer", 2):
         assert "fastshard.integrations.transformers.Trainer" in rank["error"].splitlines()[-1]

@@ -10,13 +10,13 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch.utils.data import DistributedSampler
 
-from fastshard.integrations._guards import NotForAccelerate
-from fastshard.integrations._states import after_batches, before_last_batch
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.indices import inner_sampler
 from fastshard.loader.state import encode_generator
+from fastshard.loader.state_moves import after_batches, before_last_batch
 from fastshard.loader.webloader import WebLoader
 from fastshard.loader.work import Kind
+from fastshard.pipeline.guards import NotForAccelerate
 
 __all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
 

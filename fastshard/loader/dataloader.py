@@ -10,14 +10,13 @@ import torch
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from fastshard.integrations import _lightning
-from fastshard.integrations._guards import NotForAccelerate
-from fastshard.loader import mapstyle, state
+from fastshard.loader import lightning, mapstyle, state
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.position import Tracker, unpack_keys
 from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
 from fastshard.pipeline.batching import Batched
+from fastshard.pipeline.guards import NotForAccelerate
 from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
 from fastshard.pool.collate import default_collate, faster
 
@@ -124,7 +123,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as a few KB of plain data."""
-        return _lightning.state_for_caller(self)
+        return lightning.state_for_caller(self)
 
     def _state(self, between_epochs: bool = False) -> dict[str, Any]:
         return state.save(self, between_epochs)
@@ -176,7 +175,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return LoaderIterator(self)
 
     def __iter__(self) -> LoaderIterator:
-        _lightning.before_iteration(self)
+        lightning.before_iteration(self)
         if isinstance(self._iterator, LoaderIterator) and not self._iterator.reusable:
             self._iterator = None  # its persistent workers have died, so start new ones
         return super().__iter__()  # type: ignore[return-value]

@@ -24,6 +24,7 @@ from fastshard.loader.stats import Stats
 from fastshard.loader.transfer import Transfer
 from fastshard.loader.work import Kind
 from fastshard.pipeline.epochs import rank_and_world
+from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pool import arena
 from fastshard.pool.pool import Pool
 
@@ -43,13 +44,14 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._tracker = tracker = loader._tracker
+        self._work = work = loader._work()
+        self._drop_stale_resume()
         if tracker.resume is None:
             super().__init__(loader)
         else:
             with torch.random.fork_rng(devices=()):  # the unbroken run drew this epoch's seed before it was saved
                 super().__init__(loader)
             self._base_seed = tracker.resume.base_seed
-        self._work = work = loader._work()
         self._runner = Runner(
             work,
             self._index_sampler,
@@ -90,7 +92,14 @@ class LoaderIterator(_BaseDataLoaderIter):
         super()._reset(loader, first_iter)
         self._begin()
 
+    def _drop_stale_resume(self) -> None:
+        """`set_epoch` after `load_state_dict` has the last word."""
+        tracker = self._tracker
+        if tracker.resume is not None and tracker.resume.epoch.number != self._work.epochs(tracker).value:
+            tracker.resume = tracker.resume_state = None
+
     def _begin(self) -> None:
+        self._drop_stale_resume()
         tracker = self._tracker
         self._progress = tracker.progress = Progress(Stats(workers=self._num_workers))
         self._resumes = tracker.resume
@@ -103,7 +112,7 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def _claim_epoch(self) -> None:
         """The epoch advances with the first batch. If another iterator got there first, this one takes the next."""
-        tracker, program = self._tracker, self._runner.program
+        tracker = self._tracker
         epochs = self._work.epochs(tracker)
         overtaken = epochs.value != self._position.epoch.number and self._work.is_seeded()
         if overtaken or tracker.resume is not self._resumes:
@@ -112,10 +121,9 @@ class LoaderIterator(_BaseDataLoaderIter):
         epochs.set(epochs.value + 1)
         tracker.resume = tracker.resume_state = None
         self._progress.position, self._unclaimed = self._position, False
-        if program is not None and program.splits and self._world_size > 1:
-            self._agreement = vars(program.source).get("agreement") or Agreement(program.source.urls)
-            vars(program.source)["agreement"] = self._agreement
-            self._agreement.begin(program, self._position.epoch)
+        if self._world_size > 1 and iterates_as_built(self._work.dataset):
+            program = self._work.program()
+            self._agreement = Agreement(program, self._position.epoch) if program.shares_plan else None
 
     def __next__(self) -> Any:
         if profiler._is_profiler_enabled:

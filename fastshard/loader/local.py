@@ -55,7 +55,8 @@ def traced(start: Callable[[], Callable[[], Any]], trace: Trace, count: Callable
     scope = scope or contextlib.nullcontext()
     token = active_trace.set(trace)
     try:
-        fetch = start()
+        with scope:
+            fetch = start()
     finally:
         active_trace.reset(token)
 
@@ -83,10 +84,9 @@ def whole(work: Work, epoch: Epoch, saved: Any, stats: Stats) -> tuple[Next, Cal
     read_state = []
 
     def start() -> Callable[[], Any]:
-        with generators or contextlib.nullcontext():
-            if generators is not None and generators.active:
-                reseed(mix_seed(epoch.mixed, rank_and_world()[0], 0))
-            fetch, read = work.whole_fetcher(trace, epoch, saved)
+        if generators is not None:
+            generators.seed(mix_seed(epoch.mixed, rank_and_world()[0], 0))
+        fetch, read = work.whole_fetcher(trace, epoch, saved)
         read_state.append(read)
         return fetch
 
@@ -101,8 +101,8 @@ def planned(work: Work, program: Program, epoch: Epoch, plan: Tasks, marks: Mark
         dealt = [0]
         for task in plan(lambda: chunking.size_after(dealt[0])):
             dealt[0] += task.chunk.samples
-            if generators is not None and generators.active:
-                reseed(task.seed)
+            if generators is not None:
+                generators.seed(task.seed)
             yield task
 
     def start() -> Callable[[], Any]:
@@ -119,7 +119,7 @@ def planned(work: Work, program: Program, epoch: Epoch, plan: Tasks, marks: Mark
     return deliver
 
 
-def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
+def mixed(source: Next, size: int, seed: int, work: Work, trace: Trace, stats: Stats) -> Next:
     """Shuffles the uncollated samples that `source` delivers, and collates them as `work` says."""
     errors: list[Exception] = []
 
@@ -136,8 +136,6 @@ def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
                 errors.append(error)
         raise errors[0]
 
-    trace = Trace(work.fuse)
-
     def start() -> Callable[[], Any]:
         def samples() -> Iterator[Any]:
             for item, keys, _ in deliveries():
@@ -151,7 +149,7 @@ def mixed(source: Next, size: int, seed: int, work: Work, stats: Stats) -> Next:
 
         items = shuffle_items(samples(), size, size, seed=seed)
         if work.batch_size is not None:
-            items = Batched(work.batch_size, None, not work.drop_last).run(items)
+            items = Batched(work.batch_size, None, not work.drop_last).bound(halves=True).run(items)
         return work.collated(items).__next__
 
     next_batch = traced(start, trace, stats.add_losses)

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastshard.loader import indices, local
 from fastshard.loader.dealing import Dealer, PlanDealer
+from fastshard.loader.evening import evened_after
 from fastshard.loader.local import Next
 from fastshard.loader.mapstyle import index_arrays
 from fastshard.loader.position import Position, digest_keys
@@ -87,7 +88,12 @@ class Runner:
             seed = (
                 position.epoch.mixed if self.work.is_seeded() else mix_seed(position.base_seed, position.epoch.number)
             )
-            source = local.mixed(source, self.shuffle_buffer, seed, self.work, stats)
+            source = local.mixed(source, self.shuffle_buffer, seed, self.work, trace := Trace(self.work.fuse), stats)
+            if self.program is not None and self.work.batching:
+                program = self.work.program()
+                source = evened_after(
+                    source, program, position.epoch, [], len(program.stages), 1, trace, stats.add_padding
+                )
         return replayed(source, unread, position.keys_digest)
 
     def _dealt(self, kind: type[Dealer], begin: Begin, tasks: Iterator[Any], stats: Stats) -> Any:
@@ -159,8 +165,7 @@ class Runner:
 
         def padding() -> Iterator[Delivery]:
             for delivery in iter(run(begin.epoch._replace(padding=True), 0, None), None):
-                stats.repeated += delivery[2]
-                stats.padded += delivery[2]
+                stats.add_padding(delivery[2])
                 yield delivery
 
         source = run(begin.epoch, chunks, position.marks)

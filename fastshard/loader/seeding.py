@@ -53,6 +53,11 @@ class OwnGenerators:
             if self._inside is not None:
                 _restore(self._inside)
 
+    def seed(self, seed: int) -> None:
+        """Call it inside `with`."""
+        if self.active:
+            reseed(seed)
+
     def __exit__(self, *exception: object) -> None:
         if self.active:
             self._inside = _capture()

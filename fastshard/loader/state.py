@@ -18,6 +18,7 @@ from fastshard.loader.work import Kind, Work
 from fastshard.order.shares import Stint
 from fastshard.pipeline.epochs import rank_and_world
 from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.pipeline.random_access import ShardDataset
 from fastshard.pipeline.schedule import Marks
 from fastshard.pipeline.source import ShardSource
 
@@ -66,6 +67,7 @@ def _data(loader: DataLoader[Any], work: Work) -> dict[str, Any]:
     if work.kind is Kind.SAMPLED:
         data["sampler"] = type(inner_sampler(loader._index_sampler)).__name__
         data["length"] = len(dataset) if isinstance(dataset, Sized) else None
+        data["shards"] = dataset.fingerprint if isinstance(dataset, ShardDataset) else None
     return {**data, "seed": loader.seed}
 
 

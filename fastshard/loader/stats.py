@@ -31,6 +31,10 @@ class Stats:
         self.repeated += repeated
         self.filtered += filtered
 
+    def add_padding(self, samples: int) -> None:
+        self.repeated += samples
+        self.padded += samples
+
     def describe_losses(self) -> str:
         """What happened that the user did not ask for, or nothing."""
         events = [f"handlers skipped {self.skipped:,} samples or damaged shards"] * bool(self.skipped)

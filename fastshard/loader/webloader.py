@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
 
-from fastshard.integrations import _lightning
-from fastshard.integrations._guards import NotForAccelerate
-from fastshard.loader import local, state as states
+from fastshard.loader import lightning, local, state as states
 from fastshard.loader.dataloader import DataLoader, Reading
+from fastshard.loader.evening import evened_after, steps_after
 from fastshard.loader.position import Position, Progress, digest_keys, unpack_keys
 from fastshard.loader.protocol import Delivery
 from fastshard.loader.running import replayed, warn_of_replay
+from fastshard.loader.seeding import OwnGenerators
 from fastshard.loader.stats import Stats
-from fastshard.loader.work import Kind
-from fastshard.order.shares import Share
-from fastshard.pipeline.batching import Unbatched, Unlisted
+from fastshard.order._shuffle import mix_seed
+from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.fluent import FluidInterface
-from fastshard.pipeline.pipeline import DataPipeline
-from fastshard.pipeline.steps import Evened, batchers, common_steps, keeps_partial, unpredictable
+from fastshard.pipeline.guards import NotForAccelerate
+from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
+from fastshard.pipeline.program import Program
 from fastshard.pipeline.trace import Trace
 
 
@@ -64,26 +64,26 @@ class WebLoader(DataPipeline, FluidInterface):
     def _is_plain(self) -> bool:
         return len(self.pipeline) == 1 and self.repetitions == 1 and self.nsamples <= 0
 
-    def _rebatching(self) -> tuple[Share, list[Any]] | None:
-        """The rank's share and all stages that batch it, if ranks must keep step after their batches are undone."""
+    def _inner_program(self) -> Program | None:
+        """The dataset's program, if the stages here could put its ranks out of step."""
         work = self._loader._work()
-        undoes = any(isinstance(stage, (Unbatched, Unlisted)) for stage in self.pipeline)
-        if not undoes or work.kind is not Kind.PLANNED or self.repetitions != 1 or self.nsamples > 0:
-            return None
-        program = work.program()
-        share = program.even_share(work.epoch(0))
-        return None if share is None else (share, [*program.all_stages, *self.pipeline[1:]])
+        finite = self.nsamples <= 0 and self.program().passes is not None
+        return work.program() if finite and len(self.pipeline) > 1 and iterates_as_built(work.dataset) else None
 
     def _length(self) -> int:
-        if self.nsamples > 0 and self.program().passes is None:
+        passes = self.program().passes
+        if passes is None and self.nsamples > 0:
             return self.nsamples
-        if (rebatching := self._rebatching()) and unpredictable(rebatching[1]) is None:
-            return common_steps(*rebatching)
-        return self._length_after(len(self._loader), self.pipeline[1:])
+        if passes is None or self.nsamples > 0:
+            raise self._no_length("it repeats")
+        program = self._inner_program()
+        if program is not None and (even := steps_after(program, self.numbered_epoch(0), self.pipeline[1:])):
+            return passes * even[1]
+        return passes * self._length_after(len(self._loader), self.pipeline[1:])
 
     def state_dict(self) -> dict[str, Any]:
         """As `DataLoader.state_dict`. With stages, resuming replays the epoch so far."""
-        return _lightning.state_for_caller(self)
+        return lightning.state_for_caller(self)
 
     def _delivered(self) -> int:
         position = self._progress.position
@@ -125,41 +125,33 @@ class WebLoader(DataPipeline, FluidInterface):
         self.default_seed, self._resume, self._progress = state["seed"], resume, Progress()
         self._epoch_counter.set(state["epoch"])
 
-    def _evened(self, source: local.Next, trace: Trace) -> local.Next:
-        """Halves the last batch, or as a last resort repeats it, so that this rank takes as many steps as the rest."""
-        if (rebatching := self._rebatching()) is None or not batchers(self.pipeline):
-            return source
-        share, stages = rebatching
-        steps = common_steps(share, stages)
-        halves = keeps_partial(stages) and share.halves_last(batchers(self.pipeline)[0].batchsize)
-        latest: list[Delivery] = []
+    def _deliveries(self, epoch: Epoch) -> Iterator[Delivery]:
+        own, trace = self.program(), Trace(self._loader.fuse)
+        generators = OwnGenerators() if own.runs_user_code else None
 
-        def items() -> Iterator[Delivery]:
-            trace.halve_in = share.samples // batchers(self.pipeline)[0].batchsize if halves else 0
-            for delivery in iter(source, None):
-                latest[:] = [delivery]
-                yield delivery
+        def start() -> Callable[[], Any]:
+            if generators is not None:
+                generators.seed(mix_seed(epoch.mixed, own.rank))
+            return self.iterator().__next__
 
-        def padding() -> Iterator[Delivery]:
-            while latest:
-                self._loader.stats.repeated += latest[0][2]
-                yield latest[0]
+        source = local.traced(start, trace, lambda *counts: self._loader.stats.add_losses(*counts), generators)
+        if (program := self._inner_program()) is not None:
+            later, passes = self.pipeline[1:], own.passes or 1
 
-        work = self._loader._work()
-        return Evened(items(), steps, padding if work.program().pads else None, unpredictable(stages) is None).__next__
+            def count(samples: int) -> None:
+                self._loader.stats.add_padding(samples)
+
+            source = evened_after(source, program, epoch, later, len(program.all_stages), passes, trace, count)
+        return iter(source, None)
 
     def __iter__(self) -> Iterator[Any]:
-        _lightning.before_iteration(self)
+        lightning.before_iteration(self)
         resume, self._resume = self._resume, None
         if not self._is_plain():
             self._opening_state = self._state_between_epochs()
         position = Position(self.numbered_epoch(self._epoch_counter.value), sampler_generator=torch.get_rng_state())
         progress = self._progress = Progress(position=position)
-        trace = Trace(self._loader.fuse)
-        source = local.traced(
-            lambda: self.iterator().__next__, trace, lambda *counts: self._loader.stats.add_losses(*counts)
-        )
-        deliveries: Iterator[Delivery] = iter(self._evened(source, trace), None)
+        deliveries = self._deliveries(position.epoch)
         if resume is not None:
             warn_of_replay(resume["batches"], "stages follow the loader")
             position.batches, position.sampler_generator = (

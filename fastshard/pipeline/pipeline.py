@@ -13,12 +13,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from fastshard.pipeline.batching import Batched, Unbatched, Unlisted
 from fastshard.pipeline.epochs import Epoch, EpochCounter, default_seed
 from fastshard.pipeline.flow import Shuffle
+from fastshard.pipeline.guards import refuse_second_split
 from fastshard.pipeline.program import Program, invoke
 from fastshard.pipeline.source import ShardSource
 from fastshard.pipeline.stage import PipelineStage, name_of
-from fastshard.pipeline.steps import batchers, common_steps, items_after, unpredictable
+from fastshard.pipeline.steps import common_steps, items_after, unpredictable
 from fastshard.shards.counts import quick_to_count
 
+_LONG_SCAN = "counting its samples would take a long scan; run fastshard.build_index(urls) once"
 Self = TypeVar("Self", bound="DataPipeline")
 
 
@@ -81,6 +83,7 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next epoch's order. Without it, epochs count up from 0 by themselves."""
+        refuse_second_split(self)
         self._epoch_counter.set(epoch)
 
     def __getitem__(self, index: Any) -> Any:
@@ -120,12 +123,12 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
         if not source.epoch_size and (source.resampled or (source.streamed and program.world > 1)):
             raise self._no_length("it is endless or streamed; epoch_size=N gives it a length")
         if not (source.epoch_size or program.splits or quick_to_count(source.urls, source.options)):
-            raise self._no_length("counting its samples would take a long scan; run fastshard.build_index(urls) once")
+            raise self._no_length("its shards are streams" if source.streamed else _LONG_SCAN)
         epoch = self.numbered_epoch(0)
-        share = program.planner(epoch).share()
+        share = program.even_share(epoch) or program.planner(epoch).share()
         assert share is not None
         length = self._length_after(share.samples, program.all_stages) * (1 if program.continuous else program.passes)
-        if (even := program.even_share(epoch)) is None or not (workers or batchers(program.all_stages)):
+        if (even := program.even_share(epoch)) is None:
             return length
         steps = program.common_steps(epoch)
         if steps is not None and program.pads:

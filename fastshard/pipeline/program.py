@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline._loops import keyed, through_foreign
 from fastshard.pipeline.batching import Batched, Keyed, Unbatched
 from fastshard.pipeline.epochs import Epoch, worker_and_count
-from fastshard.pipeline.flow import Detshuffle, Shuffle
+from fastshard.pipeline.flow import Cached, Detshuffle, Shuffle, Slice
 from fastshard.pipeline.fusing import Fusion
 from fastshard.pipeline.reading import DIRECT_CHUNK, Chunk
 from fastshard.pipeline.schedule import Schedule, Task
@@ -122,17 +123,20 @@ class Program(Schedule):
             )
         if steps is None:
             return items
-        return Evened(items, steps, functools.partial(self._padding, epoch) if self.pads else None, not self.resizes)
+        return Evened(items, steps, functools.partial(self.padding, epoch) if self.pads else None, not self.resizes)
 
-    def _padding(self, epoch: Epoch) -> Iterator[Any]:
-        trace, epoch = current_trace(), epoch._replace(padding=True)
-        for item in self.run_tasks(self._own_tasks(epoch), epoch):
+    def padding(self, epoch: Epoch) -> Iterator[Any]:
+        """Endless repeats from this lane's share, or from all the data if it has none."""
+        trace, uncut = current_trace(), copy.copy(self)
+        uncut.stages = [stage for stage in self.stages if not isinstance(stage, (Cached, Slice))]
+        stages, batcher = uncut._prepared(None)
+        for item in uncut._finish(uncut._one_pass(stages, epoch._replace(padding=True)), batcher):
             trace.repeated += count_samples(trace.key)
             yield item
 
     def _one_pass(self, stages: list[Any], epoch: Epoch) -> Iterator[Any]:
         if isinstance(self.source, ShardSource) and self.source.streamed:
-            items = self.source.stream(epoch.mixed, self._reading_lane())
+            items = self.source.stream(mix_seed(epoch.mixed, epoch.padding), self._reading_lane(), epoch.padding)
         elif isinstance(self.source, ShardSource):
             items = self._samples(self._own_tasks(epoch))
         elif isinstance(self.source, DataLoader) and hasattr(self.source, "last_keys"):

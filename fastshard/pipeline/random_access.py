@@ -26,6 +26,7 @@ from fastshard.shards._samples import SampleReader
 from fastshard.shards.catalog import Integers, build_catalog
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
+from fastshard.storage.files import fingerprint_of
 from fastshard.storage.urls import Urls, expand_urls
 
 Self = TypeVar("Self", bound="ShardDataset")
@@ -114,6 +115,10 @@ class ShardDataset(Dataset[Any], FluidInterface):
         first = redacted(self.urls[0]) if self.urls else ""
         more = f" and {len(self.urls) - 1} more" if len(self.urls) > 1 else ""
         return f"{type(self).__name__}({first!r}{more})"
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.urls, self.urls)
 
     def position(self, key: str) -> int:
         """The position of the one sample with this key."""

@@ -109,6 +109,8 @@ class Schedule:
         self.passes, self.limit, self.batcher = passes, limit, batcher
         self.shuffled = any(isinstance(stage, Shuffle) for stage in stages)
         self.seed_is_chosen = seed_is_chosen
+        if isinstance(self.source, ShardSource) and self.source.epoch_size and (passes != 1 or limit is not None):
+            raise ValueError("epoch_size sets the epoch's length, so it cannot be combined with with_epoch or repeat")
         self.hoisted: list[Shuffle] = []
         self.stages: list[Any] = []
         by_offset = hoisting = isinstance(self.source, ShardSource) and not self.source.streamed
@@ -148,16 +150,32 @@ class Schedule:
         return not all(is_ours(stage) and is_pure(stage) for stage in self.all_stages)
 
     @property
+    def _mixes(self) -> bool:
+        return hasattr(self.source, "items_for")
+
+    def _place(self) -> tuple[int, int]:
+        if isinstance(self.source, ShardSource):
+            return self.source.lane(self.shuffled)[:2]
+        return self.source.place() if self._mixes else rank_and_world()
+
+    @property
     def rank(self) -> int:
-        return self.source.lane(self.shuffled).rank if isinstance(self.source, ShardSource) else rank_and_world()[0]
+        return self._place()[0]
 
     @property
     def world(self) -> int:
-        return self.source.lane(self.shuffled).world if isinstance(self.source, ShardSource) else rank_and_world()[1]
+        return self._place()[1]
+
+    @property
+    def shares_plan(self) -> bool:
+        """Whether ranks must agree on the seed and the epoch."""
+        if not self._mixes:
+            return self.splits
+        return any(hasattr(part, "program") and part.program().splits for part in self.source.parts)
 
     @property
     def splits(self) -> bool:
-        """Whether the ranks share one plan."""
+        """Whether each rank reads its own run of one order."""
         source = self.source
         shares = isinstance(source, ShardSource) and source.nodesplitter is split_samples and not source.resampled
         return shares and self.world > 1
@@ -201,6 +219,8 @@ class Schedule:
         """What, with the seed, fixes the order."""
         source = self.source
         identity = {"passes": self.passes, "with_epoch": self.limit}
+        if self._mixes:
+            return {**identity, **source.identity()}
         if not isinstance(source, ShardSource):
             names = [os.path.basename(redacted(url)) for url in getattr(source, "urls", ())]
             return {**identity, "source": type(source).__name__, "shards": zlib.crc32(ascii(names).encode())}
@@ -208,6 +228,7 @@ class Schedule:
             **identity,
             "shard count": len(source.urls),
             "shards": source.fingerprint,
+            "nodesplitter": getattr(source.nodesplitter, "__name__", type(source.nodesplitter).__name__),
             "shardshuffle": source.shardshuffle,
             "resampled": source.resampled,
             "epoch_size": source.epoch_size,
@@ -252,18 +273,20 @@ class Schedule:
     def even_share(self, epoch: Epoch) -> Share | None:
         """This lane's share, if its steps must be made equal to those of other ranks."""
         source = self.source
-        if not isinstance(source, ShardSource) or self.limit is not None or self.passes is None or epoch.padding:
+        if not isinstance(source, ShardSource) or self.passes is None or epoch.padding:
             return None
         if not (self.splits or (source.epoch_size and self.world > 1)):
             return None
-        if source.streamed and not source.epoch_size and self.pads:
+        if self.limit is not None and self.pads:
+            raise ValueError("on several ranks, repeat(nepochs, nbatches) may give unequal steps; use with_epoch(n)")
+        if source.streamed and source.epoch_size:
+            return Share(*[len(source.lane(self.shuffled).run_in(source.epoch_size // self.world * self.world))] * 3)
+        if source.streamed and self.pads:
             raise ValueError(
                 "compressed and remote shards cannot be cut into equal runs, so the ranks would run out at different "
                 "steps. Pass epoch_size=N, call with_epoch(n), or pass split=True if they need not keep step."
             )
-        if source.streamed or any(isinstance(stage, Slice) for stage in self.stages):
-            return None
-        return self.planner(epoch).share()
+        return None if source.streamed or self.limit is not None else self.planner(epoch).share()
 
     def common_steps(self, epoch: Epoch) -> int | None:
         share = self.even_share(epoch)

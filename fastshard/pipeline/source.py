@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -22,14 +21,13 @@ from fastshard.pipeline.reading import Chunk, Sample, samples_of_chunks, samples
 from fastshard.pipeline.splitting import split_by_worker, split_samples
 from fastshard.shards.counts import shard_counts
 from fastshard.shards.grouping import ReadOptions
-from fastshard.storage.files import local_path
+from fastshard.storage.files import fingerprint_of, local_path
 from fastshard.storage.streams import is_stream, named_as_stream
 
 DEFAULT_INTERLEAVE = 16
 # Without batches, a chunk is enough samples to hide the cost of a message, and few enough to hold once decoded.
 LOOSE_SAMPLES = 32
 LOOSE_BYTES = 4 << 20
-_PROBED_SHARDS, _PROBED_BYTES = 8, 1 << 16
 
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
@@ -90,15 +88,7 @@ class ShardSource:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells datasets apart by the shards' names and the start of a few, wherever they are stored."""
-        digest = hashlib.sha256(os.fsencode("/".join(os.path.basename(redacted(url)) for url in self.urls)))
-        for url in () if self.streamed else self.urls[:: -(-len(self.urls) // _PROBED_SHARDS) or 1]:
-            try:
-                with open(local_path(url), "rb") as shard:
-                    digest.update(b"%d %b" % (os.fstat(shard.fileno()).st_size, shard.read(_PROBED_BYTES)))
-            except OSError:
-                digest.update(b"unreadable")
-        return digest.hexdigest()[:16]
+        return fingerprint_of(self.urls, () if self.streamed else self.urls)
 
     def open_shards(self, shuffles: bool) -> int:
         """Without a shuffle stage a shard's samples stay together, as programs for webdataset expect."""
@@ -159,14 +149,14 @@ class ShardSource:
     def samples(self, chunks: Iterable[Chunk]) -> Iterator[Sample]:
         return samples_of_chunks(chunks, self.urls, self.options, Losses(self.handler))
 
-    def stream(self, seed: int, lane: Lane) -> Iterator[Sample]:
+    def stream(self, seed: int, lane: Lane, endless: bool = False) -> Iterator[Sample]:
         """One pass over streams, or with `epoch_size` as many as it takes."""
         shards, sharing = self.shards_for(lane)
         losses = Losses(self.handler)
 
         def urls() -> Iterator[str]:
             seen: set[int] = set()
-            seeds = itertools.count(seed) if self.epoch_size and shards else [seed]
+            seeds = itertools.count(seed) if (self.epoch_size or endless) and shards else [seed]
             order = itertools.chain.from_iterable(self.shard_order(shards, each, lane, sharing) for each in seeds)
             for opened, shard in enumerate(order):
                 if len(seen) == len(shards) and not losses.passed:
@@ -178,7 +168,7 @@ class ShardSource:
         samples = samples_of_shards(urls(), self.options, losses, self.opener)
         place, readers = sharing.rank * sharing.workers + sharing.worker, sharing.world * sharing.workers
         samples = itertools.islice(samples, place, None, readers)
-        if self.epoch_size:  # the same for each rank, so that their steps are equal
+        if self.epoch_size and not endless:  # the same for each rank, so that their steps are equal
             samples = itertools.islice(samples, len(lane.run_in(self.epoch_size // lane.world * lane.world)))
         yield from samples
         if not losses.passed:

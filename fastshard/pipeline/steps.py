@@ -7,7 +7,7 @@ from typing import Any
 
 from fastshard.order.shares import Share
 from fastshard.pipeline.batching import Batched, Bucketed, Unbatched, Unlisted
-from fastshard.pipeline.flow import Cached, Select, Shuffle
+from fastshard.pipeline.flow import Cached, Select, Shuffle, Slice
 from fastshard.pipeline.stage import SampleStage, is_ours
 
 
@@ -21,15 +21,19 @@ def items_after(length: int, stages: Sequence[Any]) -> int:
             length = -(-kept // stage.batchsize)
         elif isinstance(stage, (Unbatched, Unlisted)) and before_batching:
             length = before_batching.pop()
+        elif isinstance(stage, Slice):
+            length = len(range(length)[slice(*stage.shown)])
     return length
 
 
-def unpredictable(stages: Sequence[Any]) -> Any:
-    """The first stage that may yield more than `items_after` says, or whose effect is unknown; else None."""
-    depth = 0
+def unpredictable(stages: Sequence[Any], depth: int = 0) -> Any:
+    """The first stage that may yield more than `items_after` says, or whose effect is unknown; else None.
+
+    `depth` is how often the items have been batched already.
+    """
     for stage in stages:
         depth += isinstance(stage, Batched) - isinstance(stage, (Unbatched, Unlisted))
-        known = isinstance(stage, (SampleStage, Select, Shuffle, Cached, Batched, Unbatched, Unlisted))
+        known = isinstance(stage, (SampleStage, Select, Shuffle, Slice, Cached, Batched, Unbatched, Unlisted))
         if depth < 0 or not (is_ours(stage) and known) or (isinstance(stage, Bucketed) and stage.partial):
             return stage
     return None

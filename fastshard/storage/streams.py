@@ -98,7 +98,7 @@ def _scheme(url: str) -> str | None:
 
 
 def is_remote(url: str) -> bool:
-    return url == "-" or _scheme(url) is not None
+    return url == "-" or (":" in url and _scheme(url) is not None)
 
 
 def named_as_stream(url: str) -> bool:

@@ -11,7 +11,7 @@ import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from fastshard.integrations._states import before_last_batch, next_epoch
+from fastshard.loader.state_moves import before_last_batch, next_epoch
 
 if TYPE_CHECKING:
     from fastshard.loader.dataloader import DataLoader

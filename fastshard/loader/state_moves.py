@@ -6,8 +6,8 @@ from typing import Any
 
 
 def after_batches(state: dict[str, Any], batches: int) -> dict[str, Any]:
-    """The same epoch, at another batch. Keys and datasets' own states hold only where they were taken."""
-    return {**state, "batches": batches, "keys": None, "dataset_states": None}
+    """The same epoch, at another batch. Keys, marks and datasets' own states hold only where they were taken."""
+    return {**state, "batches": batches, "keys": None, "marks": None, "dataset_states": None}
 
 
 def before_last_batch(state: dict[str, Any]) -> dict[str, Any]:
