@@ -14,6 +14,7 @@ import pytest
 import torch
 import webdataset as wds
 
+import fastshard
 from fastshard import codecs
 from fastshard.codecs import Continue, Decoder, ImageHandler, extras, handle_extension, tenbin
 from fastshard.errors import DecodingError
@@ -314,6 +315,10 @@ def test_video_decodes_to_the_frames_written():
     video, audio, info = decode("mp4", stream.getvalue(), codecs.torch_video)
     np.testing.assert_allclose(video.numpy(), frames, atol=6)
     assert (audio.numel(), info) == (0, {"video_fps": 10})
+    again = fastshard.DataLoader(
+        [stream.getvalue()], None, num_workers=1, timeout=30, collate_fn=lambda data: codecs.torch_video(".mp4", data)
+    )
+    assert next(iter(again))[0].equal(video)  # in a worker forked after the parent has decoded
     with pytest.raises(DecodingError, match="no audio stream"):
         decode("m4a", stream.getvalue(), codecs.torch_audio)
 

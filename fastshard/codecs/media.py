@@ -30,11 +30,13 @@ def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
 
     av = require("av", "media")
     pictures, sounds = [], []
+    # PyAV's default converter lives on with its threads, and a worker forked later would wait for them for ever.
+    converter = av.video.reformatter.VideoReformatter()
     with _open(data, "video") as container:
         video, audio = container.streams.video[0], container.streams.audio[:1]
         for frame in container.decode(video, *audio):
             if isinstance(frame, av.VideoFrame):
-                pictures.append(frame.to_ndarray(format="rgb24"))
+                pictures.append(converter.reformat(frame, format="rgb24").to_ndarray())
             else:
                 sounds.append(frame)
         rates = {"video_fps": float(video.average_rate or video.guessed_rate or 0)}

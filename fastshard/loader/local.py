@@ -13,9 +13,8 @@ from fastshard.loader.protocol import Delivery, Seeded
 from fastshard.loader.seeding import OwnGenerators, reseed
 from fastshard.loader.stats import Stats
 from fastshard.loader.work import Work
-from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Batched
-from fastshard.pipeline.epochs import Epoch, rank_and_world
+from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.flow import shuffle_items
 from fastshard.pipeline.program import Program
 from fastshard.pipeline.schedule import Marks, Task, Tasks
@@ -85,7 +84,7 @@ def whole(work: Work, epoch: Epoch, saved: Any, stats: Stats) -> tuple[Next, Cal
 
     def start() -> Callable[[], Any]:
         if generators is not None:
-            generators.seed(mix_seed(epoch.mixed, rank_and_world()[0], 0))
+            generators.seed(work.stream_seed(epoch, 0))
         fetch, read = work.whole_fetcher(trace, epoch, saved)
         read_state.append(read)
         return fetch

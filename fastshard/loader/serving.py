@@ -21,7 +21,6 @@ from fastshard.errors import nothing_gets_through
 from fastshard.loader.protocol import Begin, Finish, Seeded, State
 from fastshard.loader.seeding import reseed, seed_worker
 from fastshard.loader.work import Kind, Work
-from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline.batching import Keyed
 from fastshard.pipeline.epochs import parent_ranks
 from fastshard.pipeline.reading import Chunk
@@ -111,7 +110,7 @@ class Job:
 
     def _serve_whole(self, session: _Session, begin: Begin, task: None) -> NoReturn:
         if self.work.is_seeded():
-            reseed(mix_seed(begin.epoch.mixed, self.ranks[0], session.link.worker))
+            reseed(self.work.stream_seed(begin.epoch, session.link.worker))
         fetch, read_state = self.work.whole_fetcher(session.trace, begin.epoch, begin.dataset_state)
         has_state = self.work.has_state()
         while True:

@@ -13,9 +13,10 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from fastshard.errors import stray_stop
 from fastshard.loader.mapstyle import MapFetcher
 from fastshard.loader.position import Tracker
+from fastshard.order._shuffle import mix_seed
 from fastshard.pipeline._loops import own_key
 from fastshard.pipeline.batching import Batched
-from fastshard.pipeline.epochs import Epoch
+from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.program import Program
 from fastshard.pipeline.stage import identity
@@ -53,6 +54,11 @@ class Work:
         if seed is None:
             return self.dataset.numbered_epoch(number) if iterates_as_built(self.dataset) else Epoch(0, number)
         return Epoch(seed, number)
+
+    def stream_seed(self, epoch: Epoch, worker: int) -> int:
+        """For the random draws of a worker that iterates over its own copy of the dataset."""
+        rank = self.program().rank if iterates_as_built(self.dataset) else rank_and_world()[0]
+        return mix_seed(epoch.mixed, rank, worker)
 
     def epochs(self, tracker: Tracker) -> Any:
         return self.dataset._epoch_counter if iterates_as_built(self.dataset) else tracker.epochs
