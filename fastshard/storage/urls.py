@@ -74,6 +74,8 @@ def _expand(pattern: str) -> list[str]:
         names = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
         if len(names) > MAX_SHARDS:
             raise ValueError(f"{pattern!r} names more than {MAX_SHARDS:,} shards, which is the limit")
+    if pattern.endswith(SHARD_SUFFIXES) and not glob.has_magic(pattern) and "~" not in pattern:
+        return names
     return [shard for name in names for shard in _match(name)]
 
 
