@@ -1,6 +1,8 @@
+import os
 from pathlib import Path
 
 import pytest
+import servers
 from shardlib import make_shards
 
 
@@ -19,3 +21,39 @@ def private_cache(tmp_path_factory):
 def shards(tmp_path_factory):
     """203 samples in 7 uneven shards; a sample's label is its number."""
     return make_shards(tmp_path_factory.mktemp("shards"), [40, 40, 3, 40, 17, 40, 23])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def loopback_only():
+    """No proxy, no account of the user's, and no instance-metadata look-up."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.lower().endswith("_proxy") or name.startswith(("AWS_", "FSSPEC_")):
+                patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        yield
+
+
+@pytest.fixture
+def nginx(tmp_path_factory):
+    with servers.run_nginx(tmp_path_factory.mktemp("nginx")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory, loopback_only):
+    with servers.run_s3(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    return servers.S3(s3_endpoint)
+
+
+@pytest.fixture
+def faulty(tmp_path_factory):
+    with servers.run_faulty(tmp_path_factory.mktemp("faulty")) as server:
+        yield server
