@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import measure, photos, report, workloads
+from benchmarks import measure, photos, report, servers, workloads
 from benchmarks.contenders import CONTENDERS, SUBJECT
 from benchmarks.data import Store
 
@@ -58,6 +58,10 @@ def _choose(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[w
         parser.error(f"--memory needs workloads that read shards, unlike {', '.join(unfit)}")
     if not (chosen := [workload for workload in chosen if workload.contenders(args.only)]):
         parser.error(f"--only: {', '.join(args.only)} runs none of these workloads")
+    for workload in list(chosen):
+        if program := servers.missing(workload.server, workload.contenders(args.only)):
+            print(f"{workload.name}: skipped, because {program} is not installed", file=sys.stderr)
+            chosen.remove(workload)
     return chosen
 
 

@@ -4,10 +4,12 @@ import importlib
 from typing import Any
 
 SUBJECT = "fastshard"
+LOCAL = "fastshard-local"  # reads from the disk what the others read from a server
 
 # A name is taken from the first of a contender's modules that has it.
 CONTENDERS = {
     SUBJECT: ("fastshard",),
+    LOCAL: ("fastshard",),
     "webdataset": ("webdataset", "torch.utils.data"),
     "torch": ("torch.utils.data",),
 }

@@ -1,9 +1,11 @@
 """Builds the files that workloads read, without fastshard, and keeps them for later runs."""
 
+import gzip
 import hashlib
 import io
 import os
 import random
+import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -26,10 +28,10 @@ EXTENSIONS = {"originals": "jpg", "160px": "jpg", "1kb": "bin", "text": "txt"}
 
 @dataclass(frozen=True)
 class Corpus:
-    """What a workload's samples hold, and whether they lie in tar shards or in a folder per class."""
+    """What a workload's samples hold, and whether they lie in plain or gzipped shards, or in a folder per class."""
 
     content: Content
-    layout: Literal["shards", "folders"] = "shards"
+    layout: Literal["shards", "gzipped", "folders"] = "shards"
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,12 @@ class Store:
             with self.scratch() as scratch:
                 draft = Path(scratch, "draft")
                 draft.mkdir()
-                if corpus.layout == "shards":
-                    _write_shards(draft, EXTENSIONS[corpus.content], payloads, samples, shards)
-                else:
+                if corpus.layout == "folders":
                     _write_folders(draft, EXTENSIONS[corpus.content], payloads, samples)
+                else:
+                    _write_shards(draft, EXTENSIONS[corpus.content], payloads, samples, shards)
+                if corpus.layout == "gzipped":
+                    _gzip_shards(draft)
                 draft.rename(folder)
             os.sync()  # or the write-back would run during a timing
         return folder
@@ -98,6 +102,13 @@ def _write_shards(folder: Path, extension: str, payloads: list[bytes], samples: 
                     member = tarfile.TarInfo(f"{index:08d}.{name}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
+
+
+def _gzip_shards(folder: Path) -> None:
+    for shard in list(folder.iterdir()):
+        with shard.open("rb") as plain, gzip.open(f"{shard}.gz", "wb", compresslevel=6) as packed:  # gzip's default
+            shutil.copyfileobj(plain, packed)
+        shard.unlink()
 
 
 def _write_folders(folder: Path, extension: str, payloads: list[bytes], samples: int) -> None:

@@ -11,5 +11,6 @@ class Job:
     epochs: int
     workers: int
     corpus: str = ""  # the folder to read
+    url: str = ""  # where a server offers that folder
     scratch: str = ""  # an empty folder to write in
     audit: bool = False  # inspect what is delivered and sample memory; the timings are then worthless

@@ -12,8 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import servers
+from benchmarks.contenders import LOCAL
 from benchmarks.data import Store
 from benchmarks.job import Job
+from benchmarks.workloads import WORKLOADS
 
 SAMPLING_PAUSE = 0.01
 
@@ -24,14 +27,19 @@ class TrialError(Exception):
 
 def launch(job: Job, store: Store, deadline: float) -> dict:
     """Return the trial's result. An audit's also holds `peak_pss`, in bytes, for each epoch."""
-    with store.scratch() as scratch, Path(scratch, "log").open("w+", errors="replace") as log:
+    server = None if job.contender == LOCAL else WORKLOADS[job.workload].server
+    with (
+        store.scratch() as scratch,
+        Path(scratch, "log").open("w+", errors="replace") as log,
+        servers.serving(server, job.corpus, scratch) as url,
+    ):
         result_file = Path(scratch, "result.json")
-        order = json.dumps(asdict(replace(job, scratch=scratch)))
+        order = json.dumps(asdict(replace(job, scratch=scratch, url=url)))
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.trial", order, str(result_file)],
             cwd=Path(__file__).parent.parent,
             # An empty cache folder: no trial gains from an index that an earlier one built.
-            env={**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": scratch},
+            env={**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": scratch, "no_proxy": "127.0.0.1"},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -111,6 +111,7 @@ def _figures(audit: dict, rounds: list[dict], samples: int) -> dict:
         "cpu_seconds_per_sample": median(timing["cpu_seconds"] / samples for timing in rounds),
         "peak_pss": max(filter(None, audit["peak_pss"]), default=None),
         "first_batch_seconds": median(timing["first_batch"] for timing in rounds),
+        "data_requests": max((run["data_requests"] for run in rounds if "data_requests" in run), default=None),
         "work": audit["works"][0],
         "rounds": rounds,
     }

@@ -67,6 +67,17 @@ def raw(lib: Library, job: Job) -> Iterable:
     return lib.WebDataset(_shards(job), shardshuffle=False)
 
 
+def raw_batches(lib: Library, job: Job) -> Iterable:
+    dataset = raw(lib, job).to_tuple("jpg", "cls").map_tuple(None, int).batched(64)
+    return lib.DataLoader(dataset, batch_size=None, num_workers=job.workers)
+
+
+def cached(lib: Library, job: Job) -> Iterable:
+    folder = Path(job.scratch, "cache")
+    folder.mkdir(exist_ok=True)
+    return lib.WebDataset(_shards(job), shardshuffle=False, cache_dir=str(folder))
+
+
 def text(lib: Library, job: Job) -> Iterable:
     dataset = raw(lib, job).decode().to_tuple("txt", "cls").batched(256)
     return lib.DataLoader(dataset, batch_size=None, num_workers=job.workers)
@@ -142,7 +153,8 @@ def _augment_sample(sample: dict) -> datasets.Sample:
 
 
 def _shards(job: Job) -> list[str]:
-    return sorted(map(str, Path(job.corpus).glob("*.tar")))
+    files = Path(job.corpus).iterdir()
+    return sorted(f"{job.url or job.corpus}/{file.name}" for file in files if file.suffix in (".tar", ".gz"))
 
 
 @cache

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import psutil
 from benchmarks.contenders import SUBJECT
 from benchmarks.workloads import GROUPS, NEVER_SLOWER, WORKLOADS
 
-PACKAGES = "fastshard", "webdataset", "torch", "torchvision", "Pillow", "Pillow-SIMD", "numpy"
+PACKAGES = "fastshard", "webdataset", "torch", "torchvision", "Pillow", "Pillow-SIMD", "numpy", "isal"
 
 
 def machine() -> dict:
@@ -39,6 +40,7 @@ def markdown(report: dict) -> str:
         + "\n"
         + ", ".join(f"{name}: {value}" for name, value in report["settings"].items()),
         _growth_table(results) if report["experiment"] == "memory" else _speed_table(results),
+        "\n".join(_request_counts(results)),
         "\n".join(f"- {result['workload']}: {problem}" for result in results for problem in result["problems"]),
     ]
     return "\n\n".join(filter(None, sections))
@@ -65,6 +67,14 @@ def _speed_table(results: list[dict]) -> str:
             rows.append(row)
     header = ["workload", "contender", "samples/s", "CPU µs/sample", "peak PSS, MB", "first batch, ms"]
     return _table([*header, "ratio", "target"], rows)
+
+
+def _request_counts(results: list[dict]) -> Iterator[str]:
+    for result in results:
+        for name, figures in result.get("contenders", {}).items():
+            if figures and (count := figures["data_requests"]) is not None:
+                verdict = f" (target 0, {'missed' if count else 'met'})" if name == SUBJECT else ""
+                yield f"- {result['workload']}: {name} made {count} requests for data after the first epoch{verdict}"
 
 
 def _growth_table(results: list[dict]) -> str:

@@ -1,9 +1,11 @@
 """Runs one job in this process: `python -m benchmarks.trial JOB_AS_JSON RESULT_FILE`."""
 
 import json
+import os
 import resource
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import programs
+from benchmarks import programs, servers
 from benchmarks.contenders import Library
 from benchmarks.job import Job
 from benchmarks.work import tally
@@ -27,7 +29,13 @@ def run(job: Job) -> dict:
     build = partial(getattr(programs, workload.program), Library(job.contender), job, **workload.options)
     torch.manual_seed(0)
     build()  # lazy imports and the program's inputs stay outside the clock
-    return (_audit if job.audit else _time)(build, job.epochs)
+    run_epochs = partial(_audit if job.audit else _time, build, job.epochs)
+    if not workload.caches:
+        return run_epochs()
+    deque(build(), maxlen=0)  # the first epoch, which fills the cache
+    os.sync()
+    before = servers.data_requests(job.scratch)
+    return {**run_epochs(), "data_requests": servers.data_requests(job.scratch) - before}
 
 
 def _time(build: Callable[[], Iterable], epochs: int) -> dict:

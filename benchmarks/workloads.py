@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.contenders import SUBJECT
+from benchmarks.contenders import LOCAL, SUBJECT
 from benchmarks.data import SHARDS, Corpus
+from benchmarks.servers import Server
 
 NEVER_SLOWER = 1.0
 
@@ -20,6 +21,11 @@ class Workload:
     options: dict[str, Any] = field(default_factory=dict)  # the program's keyword arguments
     epochs: int = 1  # multiplies --epochs
     peers: tuple[str, ...] = ("webdataset",)
+    server: Server | None = None
+
+    @property
+    def caches(self) -> bool:
+        return self.program == "cached"
 
     @property
     def writes(self) -> bool:
@@ -27,7 +33,7 @@ class Workload:
 
     @property
     def reads_shards(self) -> bool:
-        return self.corpus is not None and self.corpus.layout == "shards" and not self.writes
+        return self.corpus is not None and self.corpus.layout != "folders" and not self.writes
 
     def contenders(self, only: list[str]) -> list[str]:
         """Return fastshard and its peers here, or those of them that `only` names."""
@@ -81,6 +87,21 @@ GROUPS = {
                  SMALL, options={"torch_loader": True}),
         Workload("open-clip", "open_clip's training reader, 160 px", "open_clip", 8192, NEVER_SLOWER, SMALL),
         Workload("timm", "timm's training reader under torch's DataLoader, 160 px", "timm", 8192, NEVER_SLOWER, SMALL),
+    ],
+    "streams": [
+        Workload("http-originals", "training from nginx, against the local rate", "training", 5120, 0.85, ORIGINALS,
+                 peers=(LOCAL, "webdataset"), server="nginx"),
+        Workload("http-160px", "the same on 160 px copies", "training", 12_288, 0.85, SMALL,
+                 peers=(LOCAL, "webdataset"), server="nginx"),
+        Workload("http-raw", "undecoded 110 KB samples from nginx, in one process", "raw", 5120, 2, ORIGINALS,
+                 epochs=4, server="nginx"),
+        Workload("http-distant", "the same through workers, at 50 ms a request and 10 MB/s a connection",
+                 "raw_batches", 2048, 4, ORIGINALS, server="distant"),
+        Workload("gzip", "undecoded 110 KB samples from .tar.gz, in one process", "raw", 2048, 2,
+                 Corpus("originals", "gzipped"), epochs=4),
+        Workload("gzip-text", "the same with short texts", "raw", 65_536, 2, Corpus("text", "gzipped")),
+        Workload("http-cached", "http-raw after a first epoch has filled cache_dir", "cached", 5120, NEVER_SLOWER,
+                 ORIGINALS, epochs=4, server="nginx"),
     ],
 }
 # fmt: on

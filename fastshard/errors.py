@@ -1,23 +1,86 @@
-"""The exceptions that fastshard raises."""
+"""The exceptions that fastshard raises, and what their messages must leave out."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
+_WHOLE_URL = re.compile(r"\w[\w+.-]*://\S*")
+_URL = re.compile(r"""(?<![\w+.-])\w[\w+.-]*://[^\s'"]*""")
+_HOST_AND_PORT = re.compile(r"(?:localhost|\[[^]]*\]|[\w-]+\.[\w.-]+)(?::\d*)?$")
+_COMMAND = re.compile(r"(?<![\w/.-])pipe:")
+_SECRET_NAME = r"(?i:[\w-]*(?:pass|pwd|token|secret|key|auth|credential|bearer|cookie|signature|sas\b)[\w-]*)"
+_SHELL_WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"|;&\\])+"""
+_HEADER = rf"""(?<=['"])({_SECRET_NAME}: *)[^'"]+"""
+# In a command, what follows one of these is a secret.
+_BEFORE_SECRET = (
+    r"(?<![\w-])-[A-Za-z]*?[HuUE] *(?=['\"]|[^\s/]*:(?!//))",  # curl's header, user:password and certificate:password
+    r"\bcurl\b[^|;]*? -[A-Za-z]*b +|\bsshpass +-p *",
+    r"(?<![\w-])--(?:[\w-]*(?:user|header|connection-string)|cert)[= ] *",
+    rf"(?<![\w-])(?=--){_SECRET_NAME} +(?!-|['\"]?\w+://)",
+    rf"(?<![\w-])(?:[A-Z][A-Z0-9_]*|{_SECRET_NAME})=",
+)
+
 
 def redacted(url: object) -> str:
-    """A URL or a command without its passwords, query strings and tokens, for messages."""
-    text = re.sub(r"(://)[^/\s@]*@", r"\1", str(url))
-    text = re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1?...", text)
-    return re.sub(r"(?i)(authorization: *)[^'\"]*", r"\1...", text)
+    """A URL, a `pipe:` command or a text that quotes them, without passwords, query strings and tokens.
+
+    >>> redacted("pipe:curl -u me:secret 'https://example.org/a.tar?signature=abc'")
+    "pipe:curl -u ... 'https://example.org/a.tar?...'"
+    """
+    text = str(url)
+    if ":" not in text:
+        return text
+    if command := _COMMAND.search(text):
+        text = text[: command.end()] + _redacted_command(text[command.end() :])
+    text = (_WHOLE_URL if _WHOLE_URL.fullmatch(text) else _URL).sub(_redacted_url, text)
+    return re.sub(r"""(?i)(authorization: *)[^'"]*""", r"\1...", text)
+
+
+def without_secrets(message: str, url: object) -> str:
+    """Another library's `message` about `url`, which may quote the query string without the rest."""
+    whole = str(url)
+    if (shown := redacted(whole)) != whole:
+        message = message.replace(whole, shown)
+        if query := whole.partition("?")[2]:
+            message = message.replace(f"?{query}", "?...")
+    return redacted(message)
+
+
+def _redacted_url(match: re.Match[str]) -> str:
+    scheme, _, rest = match[0].partition("://")
+    if scheme == "file":
+        return match[0]
+    address, mark, query = rest.partition("?")
+    authority = address.partition("/")[0]
+    # A password that was not escaped may hold any of / @ ?, so a colon that is not a port's hides all up to the last @.
+    if ":" in authority and not _HOST_AND_PORT.match(authority):
+        if "@" in query and ("@" not in address or "/" not in address.rpartition("@")[2]):
+            return f"{scheme}://..."
+        address = address.rpartition("@")[2]
+    else:
+        address = address[authority.rfind("@") + 1 :]
+    return f"{scheme}://{address}{mark and '?...'}"
+
+
+def _redacted_command(command: str) -> str:
+    command = re.sub(_HEADER, r"\1...", _URL.sub(_redacted_url, command))
+    for before in _BEFORE_SECRET:
+        command = re.sub(rf"({before})(?!\.\.\.){_SHELL_WORD}", r"\1...", command)
+    # curl and others take addresses without a scheme.
+    command = re.sub(r"""(?<=[\s'"])[\w.-]+:(?!//)[^\s'"]*@""", "", command)
+    return re.sub(r"""\?[\w-]+=[^\s'"]*""", "?...", command)
 
 
 class ShardError(ValueError):
-    """A shard is damaged or cannot be read. `url`, `offset` and `cause` say which, where and why."""
+    """A shard is damaged or cannot be read. `url`, `offset` and `cause` say which, where and why.
+
+    Only `url` holds the URL whole, with any secret in it.
+    """
 
     def __init__(self, url: str, offset: int, cause: str) -> None:
-        super().__init__(url, offset, cause)
+        cause = without_secrets(cause, url)
+        super().__init__(redacted(url), offset, cause)
         self.url = url
         self.offset = offset
         self.cause = cause
@@ -35,7 +98,7 @@ class DecodingError(ValueError):
     def __init__(
         self, url: str | None = None, key: str | None = None, k: str | None = None, sample: Any = None, cause: str = ""
     ) -> None:
-        super().__init__(url, key, k)
+        super().__init__(url and redacted(url), key, k)
         self.url = url
         self.key = key
         self.k = k

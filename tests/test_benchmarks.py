@@ -1,6 +1,8 @@
 """The benchmark harness, at a tiny scale. Nothing here asserts on speed."""
 
+import http.client
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +42,33 @@ def test_a_trial_past_its_deadline_is_reported_as_failed(tmp_path):
     run = benchmark(tmp_path, "raw", "--deadline", "0.05")
     assert run.returncode == 1
     assert "webdataset failed: still running after 0.05 s" in run.stdout
+
+
+def test_the_distant_server_answers_ranges_on_one_connection(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import servers
+
+    (tmp_path / "a.tar").write_bytes(data := os.urandom(600_000))
+    with servers.serving("distant", str(tmp_path), "") as url:
+        client = http.client.HTTPConnection(url.removeprefix("http://"))
+        for name, wanted, status, body in [
+            ("a.tar", "", 200, data),
+            ("b.tar", "", 404, b""),
+            ("a.tar", "bytes=5-300000", 206, data[5:300_001]),
+            ("a.tar", "bytes=600000-", 416, b""),
+        ]:
+            client.request("GET", f"/{name}", headers={"Range": wanted})
+            response = client.getresponse()
+            assert (response.status, response.read(), response.will_close) == (status, body, False)
+        client.close()
+
+
+def test_a_cached_epoch_reports_its_requests(tmp_path):
+    run = benchmark(tmp_path, "http-cached", "--only", "fastshard")
+    assert run.returncode == 0, run.stdout + run.stderr
+    if "skipped" in run.stderr:
+        pytest.skip(run.stderr)
+    assert "fastshard made 0 requests for data" in run.stdout
 
 
 def test_an_unknown_workload_is_refused(tmp_path):

@@ -313,9 +313,9 @@ def test_a_symbolic_link_is_written_through(tmp_path):
     [
         (lambda: TarWriter("missing/a.tar"), FileNotFoundError, "Create the folder first: 'missing/a.tar'"),
         (lambda: TarWriter("."), IsADirectoryError, "directory"),
-        (lambda: TarWriter("pipe:cat"), ValueError, "local paths"),
+        (lambda: TarWriter("pipe:cat > a.tar", index=True), ValueError, "no place for a sidecar"),
         (lambda: TarWriter(io.StringIO()), TypeError, "'wb'"),
-        (lambda: TarWriter("a.tar.zst"), ValueError, "choose 'gz'"),
+        (lambda: TarWriter("a.tar", compress="lz4"), ValueError, "choose 'gz'"),
         (lambda: TarWriter("a.tar", encoder="json"), ValueError, "encoder must be"),
         (lambda: TarWriter("a.tar", mtime=-1), ValueError, "mtime"),
         (lambda: TarWriter("a.tar", user="u" * 32), ValueError, "at most 31"),

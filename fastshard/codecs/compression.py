@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import zlib
 
+from fastshard.storage.compression import compressor
+
 MAX_DECOMPRESSED = 1 << 30
 _GZIP = 16 + zlib.MAX_WBITS
 _GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -17,17 +19,12 @@ def check_decompressed(size: int, limit: int) -> None:
         raise ValueError(f"the field expands to over {limit:,} bytes; if that is intended, raise max_decompressed=")
 
 
-def gzip_compressor() -> zlib._Compress:
-    # zlib writes no time or file name in the header, so the result repeats.
-    return zlib.compressobj(wbits=_GZIP)
-
-
 def gzip_dumps(data: bytes) -> bytes:
     # Samples copied undecoded from another shard are compressed already.
     if data[:3] == _GZIP_MAGIC:
         return data
-    compressor = gzip_compressor()
-    return compressor.compress(data) + compressor.flush()
+    member = compressor("gzip")
+    return member.compress(data) + member.flush()
 
 
 def gzip_loads(data: bytes, max_decompressed: int = MAX_DECOMPRESSED) -> bytes:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
-from fastshard.codecs.compression import gzip_compressor
 from fastshard.codecs.encoder import EncoderSpec, make_encoder
+from fastshard.errors import redacted
+from fastshard.shards.destinations import Destination, compressor_for, numbered
 from fastshard.shards.packing import SamplePacker
-from fastshard.storage.publish import PendingFile
-from fastshard.storage.urls import SIDECAR_SUFFIX
 from fastshard.tar._header import HeaderWriter
 
 if TYPE_CHECKING:
@@ -28,8 +27,6 @@ _DEFAULT_MTIME = 946_684_800
 _END_MARKER = 1024
 # tar pads an archive to whole records of this size.
 _RECORD = 10_240
-_COMPRESSIONS = {"gz": "gz", "tgz": "gz", "bz2": "bz2", "tbz2": "bz2", "xz": "xz", "txz": "xz", "zst": "zst"}
-_URL = re.compile(r"-$|pipe:|[a-zA-Z][a-zA-Z0-9+]*://")
 
 
 class _Closing:
@@ -54,9 +51,10 @@ class _Closing:
 class TarWriter(_Closing):
     """Writes samples to a tar file, which appears under its name when the writer is closed.
 
-    `fileobj` is a path, or a binary stream that stays open. `compress` is "gz", "bz2" or "xz", by default as the
-    path's suffix says. `encoder` is as for `make_encoder`. `keep_meta` also stores fields that start with "_".
-    `index` writes a sidecar index on closing. `format` has no effect: the archive is always POSIX tar.
+    `fileobj` is a path, a URL, or a binary stream that stays open. `compress` is "gz", "bz2", "xz" or "zst", by default
+    as the name's suffix says. `encoder` is as for `make_encoder`. `keep_meta` also stores fields that start with "_".
+    `index` writes a sidecar index on closing. `storage_options` holds a URL's credentials or headers. `format` has no
+    effect: the archive is always POSIX tar.
 
     >>> with TarWriter(io.BytesIO()) as writer:
     ...     writer.write({"__key__": "0001", "txt": "a cat", "cls": 7})
@@ -79,23 +77,22 @@ class TarWriter(_Closing):
         format: Any = None,
         *,
         index: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         headers = HeaderWriter(user, group, mode, _DEFAULT_MTIME if mtime is None else int(mtime))
         self._packer = SamplePacker(make_encoder(encoder), headers, keep_meta)
-        self._compressor = _compressor(compress, fileobj)
-        self._path = os.path.abspath(fileobj) if isinstance(fileobj, (str, os.PathLike)) else None
-        self._index = index
-        if index and (self._path is None or self._compressor is not None):
-            raise ValueError("index=True needs an uncompressed shard at a local path; write one, or leave out index")
-        self._pending: PendingFile | None = None
+        self._compressor = compressor_for(compress, fileobj)
+        self._destination: Destination | None = None
         if isinstance(fileobj, (str, os.PathLike)):
-            self._pending = _create(fileobj)
-            self.stream: IO[bytes] = self._pending.stream
+            self._destination = Destination(fileobj, index, storage_options)
+            self.stream: IO[bytes] = self._destination.upload.stream
+        elif index:
+            raise ValueError("index=True needs a path or a URL, not a stream; pass one, or leave out index")
         elif isinstance(fileobj, io.TextIOBase) or not hasattr(fileobj, "write"):
-            raise TypeError(f"expected a path or a stream opened with 'wb', got {fileobj!r}")
+            raise TypeError(f"expected a path, a URL or a stream opened with 'wb', got {fileobj!r}")
         else:
             self.stream = fileobj
-        self._name = str(getattr(fileobj, "name", "the stream") if self._pending is None else fileobj)
+        self._name = redacted(getattr(fileobj, "name", "the stream") if self._destination is None else fileobj)
         self._write = partial(_write_fully, self.stream) if isinstance(self.stream, io.RawIOBase) else self.stream.write
         self._process = os.getpid()
         self._offset = 0
@@ -115,21 +112,18 @@ class TarWriter(_Closing):
             return
         self._put([bytes(_END_MARKER + -(self._offset + _END_MARKER) % _RECORD)], None)
         self.closed = True
-        if self._index and self._path is not None:
-            # Imported late, because only indexing needs numpy.
-            from fastshard.shards.indexing import index_shard
-
-            index_shard(self._path)
+        if self._destination is not None:
+            self._destination.write_index()
 
     def abort(self) -> None:
         """Discards the file. A stream is left without its end marker, so that readers see that it is incomplete."""
         self.closed = True
-        if self._pending is not None:
-            self._pending.discard()
+        if self._destination is not None:
+            self._destination.upload.abort()
 
     def __del__(self) -> None:
         if not self.closed and self._process == os.getpid():
-            outcome = "has no end marker" if self._pending is None else "was not saved"
+            outcome = "has no end marker" if self._destination is None else "was not saved"
             message = f"{self._name} {outcome}, because its writer was never closed; call close(), or use a with block"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -155,17 +149,14 @@ class TarWriter(_Closing):
     def _commit(self) -> None:
         if self._compressor is not None:
             self._write(self._compressor.flush())
-        if self._pending is not None:
-            # The index of the shard that this one replaces could pass for its own.
-            with contextlib.suppress(OSError):
-                os.unlink(f"{self._path}{SIDECAR_SUFFIX}")
-            self._pending.publish()
+        if self._destination is not None:
+            self._destination.publish()
         elif hasattr(self.stream, "flush"):
             self.stream.flush()
 
 
 class ShardWriter(_Closing):
-    """Writes samples to the files `pattern % 0`, `pattern % 1` and so on.
+    """Writes samples to the files or URLs `pattern % 0`, `pattern % 1` and so on.
 
     A new shard starts once the current one has `maxcount` samples or `maxsize` bytes of fields. `post` is called with
     the name of each finished shard, and `opener` turns a name into a stream. Other arguments go to `TarWriter`.
@@ -187,10 +178,7 @@ class ShardWriter(_Closing):
         **kw: Any,
     ) -> None:
         self.pattern = os.fspath(pattern)
-        try:
-            self.pattern % start_shard
-        except (TypeError, ValueError):
-            raise ValueError(f"the pattern needs one place for a number, as in 'a-%05d.tar'; got {pattern!r}") from None
+        numbered(self.pattern, start_shard)
         if not (maxcount > 0 and maxsize > 0):
             raise ValueError(f"maxcount and maxsize must be positive, got {maxcount} and {maxsize}")
         self.maxcount = maxcount
@@ -223,15 +211,18 @@ class ShardWriter(_Closing):
     def next_stream(self) -> None:
         """Finishes the current shard and starts the next."""
         if self.closed:
-            raise ValueError(f"the writer of {self.pattern} is closed")
+            raise ValueError(f"the writer of {redacted(self.pattern)} is closed")
         self.finish()
-        self.fname: str = self.pattern % self.shard
+        self.fname: str = numbered(self.pattern, self.shard)
         if self.verbose:
-            print(f"# writing {self.fname} {self.count} {self.size / 1e9:.1f} GB {self.total}")
+            line = f"# writing {redacted(self.fname)} {self.count} {self.size / 1e9:.1f} GB {self.total}"
+            # A command, or an opener's stream, may be writing the shard to standard output.
+            print(line, file=sys.stderr if self.opener or self.fname.startswith("pipe:") else sys.stdout)
         target = self.fname if self.opener is None else self.opener(self.fname)
         # Closing a BytesIO would throw its content away.
         if hasattr(target, "close") and not isinstance(target, io.BytesIO):
-            self._opened.callback(target.close)
+            self._opened.callback(self._release, target)
+        self._whole = False
         self.tarstream: TarWriter = TarWriter(target, **self.kw)
         self._in_shard = True
         self.shard += 1
@@ -243,6 +234,7 @@ class ShardWriter(_Closing):
             return
         with self._opened:
             self.tarstream.close()
+            self._whole = True
         self._in_shard = False
         if self.post is not None:
             self.post(self.fname)
@@ -259,11 +251,9 @@ class ShardWriter(_Closing):
         with self._opened:
             self.tarstream.abort()
 
-
-def _create(path: str | os.PathLike[str]) -> PendingFile:
-    if isinstance(path, str) and _URL.match(path):
-        raise ValueError("the writers take local paths, not URLs or pipes; pass an open stream, or opener=")
-    return PendingFile(path)
+    def _release(self, stream: Any) -> None:
+        # Closing an upload or a pipe would publish part of a shard.
+        (stream.close if self._whole else getattr(stream, "abort", stream.close))()
 
 
 def _write_fully(stream: IO[bytes], data: bytes) -> None:
@@ -271,22 +261,3 @@ def _write_fully(stream: IO[bytes], data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[stream.write(rest) :]
-
-
-def _compressor(compress: bool | str | None, target: Target) -> Any:
-    if compress is None and isinstance(target, (str, os.PathLike)):
-        compress = _COMPRESSIONS.get(os.fspath(target).rpartition(".")[2])
-    if not compress:
-        return None
-    if compress is True or compress == "gz":
-        return gzip_compressor()
-    # Python can be built without these two.
-    if compress == "bz2":
-        import bz2
-
-        return bz2.BZ2Compressor()
-    if compress == "xz":
-        import lzma
-
-        return lzma.LZMACompressor()
-    raise ValueError(f"cannot write {compress!r} compression; choose 'gz', 'bz2', 'xz' or False")

@@ -146,7 +146,7 @@ class _Gzip(Decompressed):
         super().__init__("gzip")
         self._source = _Source(stream)
         self._file = igzip.IGzipFile(fileobj=self._source, mode="rb")
-        self._errors = igzip.BadGzipFile, isal_zlib.error
+        self._errors: tuple[Any, ...] = igzip.BadGzipFile, isal_zlib.error
 
     def _read(self, size: int) -> bytes:
         try:

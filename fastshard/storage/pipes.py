@@ -15,6 +15,7 @@ import os
 import re
 import select
 import shutil
+import signal
 import subprocess
 import threading
 import weakref
@@ -72,14 +73,14 @@ class Pipe(io.BufferedIOBase):
         if self._reading:
             ends = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         with _forking:
-            self._process: Any = _start(_shell(url.removeprefix("pipe:")), **ends)
-            self._stream = self._process.stdout or self._process.stdin
+            self._process = _start(_shell(url.removeprefix("pipe:")), **ends)
+            self._stream: Any = self._process.stdout or self._process.stdin
             try:
                 guard = ["/bin/sh", "-c", _GUARD, str(self._process.pid)]
-                self._guard: Any = _start(guard, stdin=subprocess.PIPE, stdout=self._stream, stderr=subprocess.DEVNULL)
+                self._guard = _start(guard, stdin=subprocess.PIPE, stdout=self._stream, stderr=subprocess.DEVNULL)
             except BaseException:
                 with self._process:
-                    os.killpg(self._process.pid, 9)
+                    os.killpg(self._process.pid, signal.SIGKILL)
                 raise
             _descriptors.update((self._stream, self._guard.stdin))
         self._owner = os.getpid()
@@ -195,7 +196,7 @@ class Pipe(io.BufferedIOBase):
             self._guard.wait()
 
 
-def _start(arguments: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+def _start(arguments: list[str], **streams: Any) -> Any:
     return subprocess.Popen(arguments, bufsize=0, start_new_session=True, **streams)
 
 
