@@ -1,6 +1,7 @@
 """The names of `webdataset.gopen`."""
 
-from fastshard.storage.streams import Pipe, gopen, gopen_schemes
+from fastshard.storage.pipes import Pipe
+from fastshard.storage.streams import gopen, gopen_schemes
 
 __all__ = [
     "Pipe",

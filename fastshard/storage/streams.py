@@ -1,94 +1,52 @@
-"""Opens a URL as a stream of bytes, and undoes a shard's compression."""
+"""Tells the kinds of URL apart, and opens any of them as a file."""
 
 from __future__ import annotations
 
-import importlib
 import os
 import stat
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
-from fastshard.errors import redacted
+from fastshard.storage.compression import MAGIC_SIZE, compression_of, decompressing
 from fastshard.storage.files import local_path
+from fastshard.storage.pipes import Pipe
 from fastshard.storage.urls import scheme_of
 
-HTTP_TIMEOUT = 60
-COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".xz")
-_MAGIC_SIZE = 10
+COMPRESSED_SUFFIXES = (".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz", ".zst", ".tzst")
+
+# Maps a scheme to `open(url, mode, bufsize)`. An entry takes the place of our own reader, say for "https" or "s3".
+gopen_schemes: dict[str, Callable[..., Any]] = {"pipe": Pipe}
 
 
-class Pipe:
-    """A shell command's output or input. Its exit status is checked at the end; stopping early is quiet."""
+def gopen(
+    url: str | os.PathLike[str],
+    mode: str = "rb",
+    bufsize: int = 8192,
+    storage_options: Mapping[str, Any] | None = None,
+    **kw: Any,
+) -> Any:
+    """Opens the stored bytes of a path, a URL or `-`. What is written to a URL appears when the file is closed.
 
-    def __init__(self, url: str, mode: str = "rb", bufsize: int = -1) -> None:
-        import subprocess
-
-        self._url, self._reading = url, mode.startswith("r")
-        ends: dict[str, Any] = {"stdout" if self._reading else "stdin": subprocess.PIPE}
-        self._process = subprocess.Popen(url.removeprefix("pipe:"), shell=True, **ends)
-        self._stream: Any = self._process.stdout or self._process.stdin
-
-    def _check(self) -> None:
-        if status := self._process.wait():
-            raise OSError(f"{redacted(self._url)!r} exited with status {status}")
-
-    def read(self, size: int | None = -1) -> bytes:
-        data = self._stream.read(size)
-        if size is None or size < 0 or len(data) < size:
-            self._check()
-        return data
-
-    def write(self, data: bytes) -> int:
-        return self._stream.write(data)
-
-    def flush(self) -> None:
-        self._stream.flush()
-
-    def close(self) -> None:
-        if self._stream.closed:
-            return
-        self._stream.close()
-        if self._reading:
-            self._process.terminate()
-            self._process.wait()
-        else:
-            self._check()
-
-    def __enter__(self) -> Pipe:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def _open_http(url: str, mode: str, bufsize: int) -> IO[bytes]:
-    import urllib.request
-
-    if mode != "rb":
-        raise ValueError(f"cannot write to {redacted(url)}; use a 'pipe:' command that uploads its input")
-    return urllib.request.urlopen(url, timeout=HTTP_TIMEOUT)
-
-
-gopen_schemes: dict[str, Callable[..., Any]] = {"pipe": Pipe, "http": _open_http, "https": _open_http}
-
-
-def gopen(url: str | os.PathLike[str], mode: str = "rb", bufsize: int = 8192, **kw: Any) -> Any:
-    """Opens a path, `-`, or a URL with a scheme in `gopen_schemes`, which maps to `open(url, mode, bufsize)`."""
+    >>> with gopen("pipe:echo hello") as file:
+    ...     file.read()
+    b'hello\\n'
+    """
     url = os.fspath(url)
     if mode not in ("rb", "wb"):
         raise ValueError(f"mode must be 'rb' or 'wb', but is {mode!r}")
-    if url == "-":
-        return open((sys.stdin if mode == "rb" else sys.stdout).fileno(), mode, closefd=False)
-    scheme = _scheme(url)
-    if scheme is None:
+    if not is_remote(url):
         return open(local_path(url), mode)
-    if scheme not in gopen_schemes:
-        raise ValueError(
-            f"cannot open {redacted(url)}: no reader for {scheme!r}. Use a command, as in 'pipe:aws s3 cp URL -', "
-            "or add one to fastshard.gopen_schemes."
-        )
-    return gopen_schemes[scheme](url, mode, bufsize, **kw)
+    if mode == "wb":
+        from fastshard.storage.uploads import open_upload
+
+        return open_upload(url, storage_options)
+    if url == "-":
+        return open(0, mode, closefd=False)  # multiprocessing replaces sys.stdin
+    if opener := gopen_schemes.get(_scheme(url) or ""):
+        return opener(url, mode, bufsize, **kw)
+    from fastshard.storage.store import Store
+
+    return Store(storage_options).open_raw(url)
 
 
 def _scheme(url: str) -> str | None:
@@ -99,6 +57,11 @@ def _scheme(url: str) -> str | None:
 
 def is_remote(url: str) -> bool:
     return url == "-" or (":" in url and _scheme(url) is not None)
+
+
+def has_ranges(url: str) -> bool:
+    """Whether `url` is of a kind that can be read by offset: a path, HTTP or fsspec."""
+    return url != "-" and _scheme(url) not in gopen_schemes
 
 
 def named_as_stream(url: str) -> bool:
@@ -113,17 +76,9 @@ def is_stream(url: str) -> bool:
         if not stat.S_ISREG(os.stat(local_path(url)).st_mode):
             return True
         with open(local_path(url), "rb", buffering=0) as file:
-            return _decompressor(file.read(_MAGIC_SIZE)) is not None
+            return compression_of(file.read(MAGIC_SIZE)) is not None
     except OSError:
         return False
-
-
-def _decompressor(magic: bytes) -> str | None:
-    if magic.startswith(b"\x1f\x8b"):
-        return "gzip"
-    if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-        return "bz2"
-    return "lzma" if magic.startswith(b"\xfd7zXZ\0") else None
 
 
 class _Rewound:
@@ -138,9 +93,9 @@ class _Rewound:
 
 
 def decompressed(stream: IO[bytes]) -> Any:
-    """`stream`, through gzip, bzip2 or xz if it starts as one of them does."""
+    """`stream`, decompressed if it starts as a compressed file does."""
     magic = b""
-    while len(magic) < _MAGIC_SIZE and (piece := stream.read(_MAGIC_SIZE - len(magic))):
+    while len(magic) < MAGIC_SIZE and (piece := stream.read(MAGIC_SIZE - len(magic))):
         magic += piece
-    whole, module = _Rewound(magic, stream), _decompressor(magic)
-    return whole if module is None else importlib.import_module(module).open(whole)
+    whole, name = _Rewound(magic, stream), compression_of(magic)
+    return whole if name is None else decompressing(whole, name)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable
-from typing import Union
+from collections.abc import Iterable, Mapping
+from typing import Any, Union
 
 import braceexpand
 
-from fastshard.storage.listings import Listed, read_wids
+from fastshard.errors import redacted
+from fastshard.storage.listings import Listed, load_json, parse_json, read_wids
 
 Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
+Options = Mapping[str, Any] | None
 
 MAX_SHARDS = 5_000_000
-SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
 SIDECAR_SUFFIX = ".fsidx"
+_PROBED_NAMES = 64  # in a longer brace pattern, a remote folder needs its final slash
 _SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -34,7 +39,11 @@ def scheme_of(url: str) -> str | None:
     return match and (match[1] or match[2].lower())
 
 
-def expand_urls(urls: Urls) -> list[str]:
+def is_http(url: str) -> bool:
+    return scheme_of(url) in ("http", "https")
+
+
+def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:
     """Lists the shards named by brace patterns, globs, folders, files and wids JSON, in a list or joined by `::`.
 
     >>> expand_urls("train-{00..01}.tar::extra.tar")
@@ -53,13 +62,36 @@ def expand_urls(urls: Urls) -> list[str]:
             shards.append(os.fspath(entry))  # braces and colons are the shell's
             continue
         for pattern in _parts(os.fspath(entry)):
-            if pattern.endswith(".json") and not scheme_of(pattern):
-                entries = [entry for path in _expand(pattern) for entry in read_wids(path)]
+            if _is_listing(pattern):
+                load = functools.partial(_load_listing, storage_options)
+                entries = [entry for path in _expand(pattern, storage_options) for entry in read_wids(path, load)]
                 shards += [entry.url for entry in entries]
                 shards.listed.update((entry.url, entry) for entry in entries)
             else:
-                shards += _expand(pattern)
+                shards += _expand(pattern, storage_options)
     return shards
+
+
+def _is_listing(url: str) -> bool:
+    if is_http(url):
+        url = url.partition("?")[0]
+    return url.endswith(".json") and (scheme_of(url) in (None, "file") or _is_served(url))
+
+
+def _is_served(url: str) -> bool:
+    """Whether we, and not a command or a scheme of the user's, fetch `url` from a server."""
+    from fastshard.storage.streams import has_ranges, is_remote
+
+    return is_remote(url) and has_ranges(url)
+
+
+def _load_listing(storage_options: Options, url: str) -> Any:
+    from fastshard.storage.store import Store
+
+    if not _is_served(url):
+        return load_json(url)
+    with Store(storage_options).open_shard(url) as stream:  # undoes a server's gzip
+        return parse_json(b"".join(iter(lambda: stream.read(1 << 20), b"")), url)
 
 
 def _parts(text: str) -> list[str]:
@@ -67,7 +99,7 @@ def _parts(text: str) -> list[str]:
     return [text] if "::" not in text or os.path.exists(text) else re.split(r"::(?![0-9A-Fa-f:]*\])", text)
 
 
-def _expand(pattern: str) -> list[str]:
+def _expand(pattern: str, storage_options: Options) -> list[str]:
     names = [pattern]
     if "{" in pattern and not os.path.exists(pattern):
         pattern = re.sub(r"\$\{(\w+)\}", _variable, pattern)
@@ -76,6 +108,9 @@ def _expand(pattern: str) -> list[str]:
             raise ValueError(f"{pattern!r} names more than {MAX_SHARDS:,} shards, which is the limit")
     if pattern.endswith(SHARD_SUFFIXES) and not glob.has_magic(pattern) and "~" not in pattern:
         return names
+    if scheme_of(pattern) and not is_http(pattern) and _is_served(pattern):
+        probe = len(names) <= _PROBED_NAMES
+        return [shard for name in names for shard in _match_objects(name, storage_options, probe)]
     return [shard for name in names for shard in _match(name)]
 
 
@@ -84,6 +119,30 @@ def _variable(match: re.Match[str]) -> str:
     if name not in os.environ:
         raise ValueError(f"{match[0]} in a shard pattern needs the environment variable {name}")
     return os.environ[name]
+
+
+def _match_objects(name: str, storage_options: Options, probe: bool) -> list[str]:
+    from fastshard.storage.objects import find
+
+    if re.search(r"\?\w+=", name):  # a query, such as S3's versionId
+        return [name]
+    if glob.has_magic(name):
+        found = [url for url in find(name, storage_options) if not url.endswith(SIDECAR_SUFFIX)]
+        if not found:
+            raise FileNotFoundError(f"no shard matches {redacted(name)!r}")
+    elif name.endswith("/") or (probe and not name.endswith((*SHARD_SUFFIXES, ".json"))):
+        files = []
+        # Perhaps a shard with an odd name, which may be read although its folder may not be listed.
+        with contextlib.suppress(*() if name.endswith("/") else (OSError, ValueError)):
+            files = find(name, storage_options)
+        if not files and not name.endswith("/"):
+            return [name]
+        found = [url for url in files if url.endswith(SHARD_SUFFIXES) and not os.path.basename(url).startswith(".")]
+        if not found:
+            raise FileNotFoundError(f"folder {redacted(name)!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
+    else:
+        return [name]
+    return sorted(found)
 
 
 def _match(name: str) -> list[str]:

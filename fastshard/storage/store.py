@@ -1,0 +1,182 @@
+"""Reads shards wherever they are."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import io
+import itertools
+import os
+import stat
+from collections.abc import Generator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote
+
+from fastshard.errors import redacted
+from fastshard.storage.ahead import Feed, Pieces, RawFile, Stream
+from fastshard.storage.cache import Cache, Copy
+from fastshard.storage.compression import MAGIC_SIZE, compression_of, decompressing
+from fastshard.storage.download import Download, crew
+from fastshard.storage.files import local_path
+from fastshard.storage.local import file_range, read_local, read_sequential
+from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
+from fastshard.storage.retry import Cancel, retried
+from fastshard.storage.streams import has_ranges, is_remote
+from fastshard.storage.urls import is_http
+
+__all__ = ["Store", "Stream", "beside", "has_ranges"]
+
+_HARMLESS_QUERIES = {"download", "raw", "dl", "inline", "ref"}  # they hold for a file's neighbours too
+
+
+class Store:
+    """Where shards come from: credentials and the cache. It holds no connection, so it may be pickled and forked."""
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: float = -1,
+    ) -> None:
+        if not isinstance(storage_options, (Mapping, type(None))):
+            raise TypeError(f"storage_options must be a dictionary, but is a {type(storage_options).__name__}")
+        self.storage_options = dict(storage_options or {})
+        self._cache = None if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size)
+
+    def __repr__(self) -> str:
+        return f"Store(storage_options={dict.fromkeys(self.storage_options, ...)}, cache={self._cache})"
+
+    def open_shard(self, url: str, start: int = 0, stop: int | None = None, ahead: int = 64 << 20) -> Stream:
+        """Starts to fetch and decompress a shard. After the first `read` it stays up to `ahead` bytes ahead."""
+        return Stream(functools.partial(self._decompressed, url, start, END if stop is None else stop), ahead)
+
+    def open_raw(self, url: str, ahead: int = 64 << 20) -> io.BufferedReader:
+        """The stored bytes, as a file. Raises at once if there is no such object."""
+        file = io.BufferedReader(RawFile(Stream(functools.partial(self._stored, url, 0, END), ahead)))
+        file.peek(1)
+        return file
+
+    def read(self, url: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The stored bytes from `start` to `stop` or the object's end, never from the cache."""
+        stop = END if stop is None else stop
+        _check_ranges(url)
+        if is_remote(url):
+            return b"".join(fetch(self._remote(url), start, stop, Cancel()))
+        with open(local_path(url), "rb", buffering=0) as file:
+            return b"".join(file_range(file.fileno(), start, min(stop, os.fstat(file.fileno()).st_size), 1 << 30))
+
+    def size(self, url: str) -> int | None:
+        """The stored size, if it can be known without reading."""
+        if not has_ranges(url):
+            return None
+        if not is_remote(url):
+            status = os.stat(local_path(url))
+            return status.st_size if stat.S_ISREG(status.st_mode) else None
+        if copy := self._good_copy(url, Cancel()):
+            with copy.file:
+                return copy.size
+        remote = self._remote(url)
+        return retried(url, lambda: remote.stat(Cancel())).size
+
+    def caches(self, url: str) -> bool:
+        """Whether reading `url` whole leaves it in the cache. Asks for its size if the cache's is limited."""
+        if (cache := self._cache_for(url)) is None:
+            return False
+        if cache.has(url):
+            return True
+        with contextlib.suppress(OSError):  # reading will report it
+            return cache.takes(self.size(url) if cache.limited else None)
+        return False
+
+    def discard(self, url: str) -> None:
+        """Drops the cached copy. Close its stream first, which might still be filling it."""
+        if self._cache is not None:
+            self._cache.discard(url)
+
+    def _cache_for(self, url: str) -> Cache | None:
+        return self._cache if url != "-" and is_remote(url) else None
+
+    def _remote(self, url: str, cancel: Cancel | None = None) -> Remote:
+        return retried(url, lambda: _open_remote(url, self.storage_options), cancel)
+
+    def _good_copy(self, url: str, cancel: Cancel) -> Copy | None:
+        cache = self._cache_for(url)
+        if cache is None or (copy := cache.open(url)) is None:
+            return None
+        with contextlib.ExitStack() as unless_good:
+            unless_good.enter_context(copy.file)
+            try:
+                now = _open_remote(url, self.storage_options).stat(cancel, quick=True) if has_ranges(url) else Version()
+            except FileNotFoundError:
+                return None
+            except OSError:  # the server cannot be asked
+                now = Version()
+            if now.differs(copy.version):
+                cache.discard(url)
+                return None
+            unless_good.pop_all()
+            return copy
+
+    def _decompressed(self, url: str, start: int, stop: int, feed: Feed) -> Generator[bytes]:
+        with contextlib.closing(self._stored(url, start, stop, feed)) as stored:
+            head: list[bytes] = []
+            while start == 0 and sum(map(len, head)) < MAGIC_SIZE and (piece := next(stored, b"")):
+                head.append(piece)
+            compression = compression_of(b"".join(piece[:MAGIC_SIZE] for piece in head)[:MAGIC_SIZE])
+            pieces = itertools.chain((head.pop(0) for _ in range(len(head))), stored)
+            if compression is not None:
+                yield from iter(functools.partial(decompressing(Pieces(pieces), compression).read, PIECE), b"")
+                collections.deque(pieces, 0)  # the cache and a command's exit status need the very end
+            yield from pieces
+
+    def _stored(self, url: str, start: int, stop: int, feed: Feed) -> Generator[bytes]:
+        whole = (start, stop) == (0, END)
+        if not whole:
+            _check_ranges(url)
+        if url == "-" or not is_remote(url):
+            yield from read_local(url, start, stop, feed)
+            return
+        feed.resources.enter_context(crew())
+        if copy := self._good_copy(url, feed.cancel):
+            with copy.file:
+                feed.report_size(copy.size if has_ranges(url) else None)
+                yield from file_range(copy.file.fileno(), start, min(stop, copy.size))
+            return
+        if has_ranges(url):
+            remote = self._remote(url, feed.cancel)
+            download = Download(remote, start, stop, feed.cancel)
+            feed.share_with(download)
+            pieces = download.pieces(lambda: feed.report_size(remote.version.size))
+        else:
+            remote, pieces = Remote(url), read_sequential(url, feed)
+        with contextlib.closing(pieces):
+            yield from self._cache.filling(remote, pieces) if self._cache and whole else pieces
+
+
+def _open_remote(url: str, storage_options: Mapping[str, Any]) -> Remote:
+    if is_http(url):
+        from fastshard.storage.http import HttpObject
+
+        return HttpObject(url, storage_options)
+    from fastshard.storage.objects import open_object
+
+    return open_object(url, storage_options)
+
+
+def _check_ranges(url: str) -> None:
+    if not has_ranges(url):
+        raise ValueError(f"{redacted(url)} can only be read from start to end")
+
+
+def beside(url: str, name: str | None = None, suffix: str = "") -> str | None:
+    """The URL of the file `name` in the folder of `url`, or of `url` + `suffix`. None if there can be no such URL."""
+    if not has_ranges(url):
+        return None
+    path, mark, query = url.partition("#")[0].partition("?") if is_http(url) else (url, "", "")
+    if not {key for key, _ in parse_qsl(query, keep_blank_values=True)} <= _HARMLESS_QUERIES:
+        return None
+    if name is not None:
+        escaped = is_http(url) or local_path(url) != url
+        path = path[: path.rfind("/") + 1] + (quote(name) if escaped else name)
+    return path + suffix + mark + query
