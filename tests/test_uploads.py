@@ -109,6 +109,20 @@ def test_a_sidecar_is_uploaded_and_goes_with_its_shard(place, tmp_path, name):
     assert list(place.files()) == [name]
 
 
+@places("fsspec")
+def test_a_file_system_that_shows_partial_files_keeps_the_old_one(place, monkeypatch):
+    def interrupted(source, target, size):
+        target.write(source.read(1))
+        raise KeyboardInterrupt
+
+    write(f"{place.url}/a.tar")
+    before = place.files()
+    monkeypatch.setattr("shutil.copyfileobj", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write(f"{place.url}/a.tar")
+    assert place.files() == before
+
+
 def test_a_failed_put_is_repeated_from_the_start(faulty):
     faulty.script = [{"status": 503}, {"drop": -1}]
     with open_upload(f"{faulty.url}/a", {"headers": {"X-Own": "1"}}) as upload:

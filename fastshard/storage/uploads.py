@@ -132,7 +132,9 @@ def remove(url: str, storage_options: Options = None) -> None:
             _request("DELETE", url, storage_options)
         elif send is _put_object:
             files, path = _filesystem(url, storage_options)
-            files.rm_file(path)
+            files.invalidate_cache(path)
+            if files.exists(path):  # a versioned bucket records even the deletion of nothing
+                files.rm_file(path)
 
 
 def _sender(url: str) -> Callable[[str, Options, IO[bytes]], None]:
