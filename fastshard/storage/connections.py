@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import http.client
 import logging
+import os
 import socket
 import ssl
 import threading
 import urllib.request
+import weakref
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+import numpy as np
 import urllib3
 
+from fastshard.storage.ranges import PIECE
 from fastshard.storage.retry import Cancel, per_process, without_queries
 
 _KEPT_CONNECTIONS = 64  # for each host
+_spare: collections.deque[Any] = collections.deque(maxlen=64)
 _sending = threading.local()  # has `cancel` while this thread is in `send`
 _managers = per_process(dict[tuple[str | None, bool], urllib3.PoolManager])
 
 
+class _Response(http.client.HTTPResponse):
+    """Reads whole pieces into used buffers, since fresh pages cost more to fault in than to fill."""
+
+    def read(self, amt: int | None = None) -> Any:
+        if amt != PIECE:
+            return super().read(amt)
+        try:
+            buffer = _spare.pop()
+        except IndexError:
+            buffer = np.empty(PIECE, np.uint8)
+        lent = buffer[:]  # lives as long as any view of the result
+        weakref.finalize(lent, _spare.append, buffer).atexit = False
+        view = lent.data
+        return view[: self.readinto(view)]
+
+
 class _Interruptible(urllib3.connection.HTTPConnection):
-    def getresponse(self) -> Any:  # type: ignore[override]
+    response_class = _Response
+
+    def getresponse(self) -> Any:
         with _sending.cancel.by(functools.partial(self.sock.shutdown, socket.SHUT_RDWR)):
             return super().getresponse()
 
@@ -61,9 +86,13 @@ def host_of(address: SplitResult) -> str:
     return address.netloc.rpartition("@")[2]
 
 
+def _variable(name: str) -> str | None:
+    """Not urllib's getproxies, which walks the whole environment for each request."""
+    return os.environ.get(name, os.environ.get(name.upper()))
+
+
 def _manager(address: SplitResult) -> urllib3.PoolManager:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(address.scheme) or proxies.get("all")
+    proxy = _variable(f"{address.scheme}_proxy") or _variable("all_proxy")
     if proxy and urllib.request.proxy_bypass(host_of(address)):
         proxy = None
     key = proxy, address.scheme == "https"
@@ -111,6 +140,7 @@ def release(response: Any) -> None:
 
 def hang_up() -> None:
     """Closes the idle connections. Closing their pools would fail the requests that other threads are starting."""
+    _spare.clear()
     for manager in list(_managers().values()):
         for pool in filter(None, map(manager.pools.get, manager.pools.keys())):
             idle: Any = pool.pool

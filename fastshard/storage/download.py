@@ -14,12 +14,12 @@ import threading
 import time
 from collections.abc import Callable, Generator
 
-from fastshard.storage.ranges import Remote, fetch
+from fastshard.storage.ranges import PIECE, Remote, fetch
 from fastshard.storage.retry import Cancel, Cancelled, per_process
 
 CONNECTIONS = 32  # for each process
 FIRST_PART = 1 << 20
-SMALLEST_PART, LARGEST_PART = 1 << 20, 2 << 20  # a request costs as much CPU as half a MiB; more parts, more speed
+LARGE_PART = 2 * PIECE  # larger parts take less CPU, but fewer of them fit ahead of the reader
 GRACE_SECONDS = 0.5  # how long closing waits for what cannot be interrupted: a connect, a call into fsspec
 
 
@@ -104,12 +104,12 @@ class Download:
             self._claim(needed=True)
             part = self._parts[0]
             with self._cancel.by(functools.partial(part.put, None)):
-                while isinstance(item := part.get(), bytes):
+                while (item := part.get()) is not None:
+                    if isinstance(item, Exception):
+                        raise item
                     yield item
                     self._advance(len(item))
             self._cancel.check()
-            if item is not None:
-                raise item
             self._parts.popleft()
 
     def _advance(self, size: int) -> None:
@@ -118,7 +118,7 @@ class Download:
 
     def _claim(self, needed: bool = False) -> None:
         with self._lock:
-            size = max(min(self._end // CONNECTIONS, self._window // 4, LARGEST_PART), SMALLEST_PART)
+            size = LARGE_PART if min(self._end // 16, self._window // 3) >= LARGE_PART else PIECE
             while (stop := min(self._claimed + size, self._end)) > self._claimed:
                 if stop - self._position > self._window and (self._parts or not needed):
                     break

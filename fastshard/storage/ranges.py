@@ -12,7 +12,7 @@ from fastshard.errors import redacted
 from fastshard.storage.retry import Backoff, Cancel, Transient
 
 END = sys.maxsize  # as a `stop`: wherever the object ends
-PIECE = 1 << 20  # the unit in which bytes change threads
+PIECE = 1 << 20  # the unit in which bytes change threads; a whole one from HTTP is a memoryview
 _CAREFUL_PIECE = 1 << 10  # a failed read loses what it had, so after one the pieces start small
 
 

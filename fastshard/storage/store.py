@@ -10,7 +10,7 @@ import itertools
 import os
 import stat
 from collections.abc import Generator, Mapping
-from typing import Any
+from typing import IO, Any
 from urllib.parse import parse_qsl, quote
 
 from fastshard.errors import redacted
@@ -51,7 +51,7 @@ class Store:
         """Starts to fetch and decompress a shard. After the first `read` it stays up to `ahead` bytes ahead."""
         return Stream(functools.partial(self._decompressed, url, start, END if stop is None else stop), ahead)
 
-    def open_raw(self, url: str, ahead: int = 64 << 20) -> io.BufferedReader:
+    def open_raw(self, url: str, ahead: int = 64 << 20) -> IO[bytes]:
         """The stored bytes, as a file. Raises at once if there is no such object."""
         file = io.BufferedReader(RawFile(Stream(functools.partial(self._stored, url, 0, END), ahead)))
         file.peek(1)
