@@ -15,12 +15,14 @@ import time
 from collections.abc import Callable, Generator
 
 from fastshard.storage.ranges import PIECE, Remote, fetch
-from fastshard.storage.retry import Cancel, Cancelled, per_process
+from fastshard.storage.retry import Cancel, Cancelled, origin_of, per_process
 
 CONNECTIONS = 32  # for each process
 FIRST_PART = 1 << 20
-LARGE_PART = 2 * PIECE  # larger parts take less CPU, but fewer of them fit ahead of the reader
+# Larger parts take less CPU, but fewer fit ahead of the reader. Few are enough where one connection is this fast.
+FAR_PART, NEAR_PART, NEAR_RATE = 2 * PIECE, 16 * PIECE, 200e6
 GRACE_SECONDS = 0.5  # how long closing waits for what cannot be interrupted: a connect, a call into fsspec
+_near: set[str] = set()  # by `origin_of`
 
 
 class _Crew:
@@ -78,7 +80,7 @@ class Download:
         self._lock = threading.Lock()
         self._parts: collections.deque[queue.SimpleQueue[bytes | Exception | None]] = collections.deque()
         self._position, self._claimed = start, min(start + FIRST_PART, stop)
-        self._window = 0
+        self._origin, self._window = origin_of(remote.url), 0
         self._end = 0  # of what is fetched in parts, once the first answer has shown that to be possible
 
     def widen(self, window: int) -> None:
@@ -97,7 +99,7 @@ class Download:
                 self._claim()
             return first_stop if self._end else self._stop  # without ranges, this one request reads it all
 
-        for piece in fetch(self._remote, self._position, first_stop, self._cancel, plan):
+        for piece in self._fetch(self._position, first_stop, plan):
             yield piece
             self._advance(len(piece))
         while self._position < self._end:
@@ -112,13 +114,22 @@ class Download:
             self._cancel.check()
             self._parts.popleft()
 
+    def _fetch(self, start: int, stop: int, answered: Callable[[], int] | None = None) -> Generator[bytes]:
+        began, received = time.monotonic(), 0
+        for piece in fetch(self._remote, start, stop, self._cancel, answered):
+            received += len(piece)
+            if received > NEAR_RATE * (time.monotonic() - began):
+                _near.add(self._origin)
+            yield piece
+
     def _advance(self, size: int) -> None:
         self._position += size
         self._claim()
 
     def _claim(self, needed: bool = False) -> None:
         with self._lock:
-            size = LARGE_PART if min(self._end // 16, self._window // 3) >= LARGE_PART else PIECE
+            largest = min(NEAR_PART, self._end // 4) if self._origin in _near else min(FAR_PART, self._end // 16)
+            size = max(min(largest, self._window // 3) // PIECE, 1) * PIECE
             while (stop := min(self._claimed + size, self._end)) > self._claimed:
                 if stop - self._position > self._window and (self._parts or not needed):
                     break
@@ -130,7 +141,7 @@ class Download:
 
         def job() -> None:
             try:
-                for piece in fetch(self._remote, start, stop, self._cancel):
+                for piece in self._fetch(start, stop):
                     part.put(piece)
                 part.put(None)
             except Cancelled:  # put there, its traceback would keep the part alive
