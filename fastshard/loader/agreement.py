@@ -33,6 +33,8 @@ class Agreement:
         name = hashlib.sha256(ascii(kind).encode()).hexdigest()[:16]
         self._prefix = f"fastshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
         plan = {**program.identity(), "seed": epoch.seed, "world_size": program.world, "epoch": epoch.number}
+        if getattr(program.source, "streamed", False):
+            del plan["shard sizes"]  # one rank's request may fail
         self._run: Run = {"plan": plan, "batches": 0, "ended": False}
         self._runs = _runs[name]
         self._runs.append(self._run)

@@ -180,7 +180,7 @@ class PlanDealer(Dealer):
         self._dealt[worker] += task.chunk.samples
         self._live.pop(worker, None)
         self._live[worker] = None
-        self._send(worker, (tuple(task.chunk), *task[1:]))
+        self._send(worker, (task.chunk[:-1], *task[1:]))
         return True
 
     def _deal(self, worker: int, state: int, backlog: int, extra: Any) -> None:

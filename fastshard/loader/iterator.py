@@ -16,6 +16,7 @@ from torch.utils.data.graph_settings import apply_sharding
 
 from fastshard.errors import WorkerError
 from fastshard.loader.agreement import Agreement
+from fastshard.loader.feeding import Feeder
 from fastshard.loader.position import Position, Progress
 from fastshard.loader.protocol import Delivery
 from fastshard.loader.running import Runner
@@ -76,11 +77,13 @@ class LoaderIterator(_BaseDataLoaderIter):
         init_fn = loader.worker_init_fn
         if is_datapipe:
             init_fn = functools.partial(_sharding_worker_init_fn, init_fn, self._world_size, self._rank)
-        job = Job(
-            self._runner.fetching, self._num_workers, int(self._base_seed), self._shared_seed, init_fn, rank_and_world()
-        )
+        runner, context = self._runner, loader.multiprocessing_context or torch.multiprocessing
+        if runner.program is not None and runner.program.source.streamed:
+            runner.feeder = Feeder(context, runner.fetching, self._timeout)
+        seeds, spool = (int(self._base_seed), self._shared_seed), runner.feeder.spool if runner.feeder else None
+        job = Job(runner.fetching, self._num_workers, *seeds, init_fn, rank_and_world(), spool)
         started = perf_counter()
-        self._runner.pool = Pool(loader.multiprocessing_context or torch.multiprocessing, self._num_workers, job)
+        runner.pool = Pool(context, self._num_workers, job)
         self._reset(loader, first_iter=True)
         self._progress.stats.started = started
 
@@ -179,6 +182,9 @@ class LoaderIterator(_BaseDataLoaderIter):
         if self._runner.pool is not None:
             self._next, self._runner.dealer = _ended, None
             self._runner.pool.close()
+        if self._runner.feeder is not None:
+            self._runner.feeder.close()
+            self._runner.feeder = None
 
     def __del__(self) -> None:
         if arena is not None:

@@ -13,6 +13,7 @@ from typing import Any
 from fastshard.loader import indices, local
 from fastshard.loader.dealing import Dealer, PlanDealer
 from fastshard.loader.evening import evened_after
+from fastshard.loader.feeding import Feeder
 from fastshard.loader.local import Next
 from fastshard.loader.mapstyle import index_arrays
 from fastshard.loader.position import Position, digest_keys
@@ -62,6 +63,7 @@ class Runner:
     in_order: bool
     timeout: float
     pool: Pool | None = None
+    feeder: Feeder | None = None
     dealer: Dealer | None = None
 
     def __post_init__(self) -> None:
@@ -150,15 +152,25 @@ class Runner:
             if program.markable and self.in_order and not self.shuffle_buffer and not self.work.converts():
                 position.marks = Marks.after(chunks, workers, program.chunking().size)
 
+        if chunks and not program.source.has_counts(by_reading=program.splits or bool(program.source.epoch_size)):
+            warnings.warn(
+                "resuming streams without an index fetches the epoch again from its start, though without decoding; "
+                "run 'fastshard index' on them to avoid that",
+                stacklevel=2,
+            )
+        feeder = self.feeder
+
         def run(epoch: Epoch, first: int, marks: Marks | None) -> Next:
             remaining = program.after(first, workers)
 
             def plan(next_size: Callable[[], int]) -> Iterator[Task]:
-                tasks = remaining.tasks(epoch, next_size, first)
+                tasks = remaining.tasks(epoch, next_size, first, feeder.blocks if feeder else None)
                 return resumed.rest_of(tasks) if resumed is not None and marks is resumed else tasks
 
             if self.pool is None:
                 return local.planned(self.fetching, remaining, epoch, plan, marks, stats)
+            if feeder is not None:
+                self.pool.wait_until_idle(self.timeout)
             dealer = self._dealt(PlanDealer, begin._replace(epoch=epoch), iter(()), stats)
             dealer.start_plan(remaining, plan, marks, self.prefetch)
             return dealer.next

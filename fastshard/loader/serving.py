@@ -29,6 +29,7 @@ from fastshard.pipeline.trace import Trace, active_trace, count_samples
 from fastshard.pool.failure import Failure
 from fastshard.pool.pickling import ResultPickler
 from fastshard.pool.worker import Dismissed, Link
+from fastshard.shards.spool import Spool
 
 
 class _NewEpoch(BaseException):
@@ -70,6 +71,7 @@ class Job:
     shared_seed: int | None
     init_fn: Callable[[int], None] | None
     ranks: tuple[int, int]
+    spool: Spool | None
 
     def __call__(self, link: Link) -> None:
         parent_ranks[:] = [self.ranks]
@@ -128,7 +130,7 @@ class Job:
     def _serve_planned(self, session: _Session, begin: Begin, task: Any) -> NoReturn:
         program = self.work.program()
         program.limit, quota = begin.limit, begin.quota
-        feed = _Feed(session, self.work.runs_user_code(program), task)
+        feed = _Feed(session, self.work.runs_user_code(program), task, self.spool)
         state, extra = State.STOPPED, None
         try:
             for item in self.work.converted(program.run_tasks(feed.tasks(), begin.epoch, feed.settle)):
@@ -150,10 +152,10 @@ class Job:
 class _Feed:
     """The chunks dealt to this worker. A stage of the user's may ask for them from a thread of its own."""
 
-    def __init__(self, session: _Session, seeds: bool, first_task: Any) -> None:
+    def __init__(self, session: _Session, seeds: bool, first_task: Any, spool: Spool | None) -> None:
         self.handed_over: bytes | None = None
         self.over = False
-        self._session, self._seeds = session, seeds
+        self._session, self._seeds, self._spool = session, seeds, spool
         self._backlog: deque[tuple[Any, ...]] = deque([first_task])
         self._finish: Finish | None = None
         self._lock = threading.Lock()
@@ -200,7 +202,7 @@ class _Feed:
                 chunk, seed, *rest = self._backlog.popleft()
             if self._seeds:
                 reseed(seed)
-            yield Task(Chunk(*chunk), seed, *rest)
+            yield Task(Chunk._make((*chunk, self._spool)), seed, *rest)
 
     def settle(self, own: Keyed) -> Keyed:
         """Gathers all workers' partial batches in one worker, so that only the epoch's last batch is short."""

@@ -21,6 +21,7 @@ from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.random_access import ShardDataset
 from fastshard.pipeline.schedule import Marks
 from fastshard.pipeline.source import ShardSource
+from fastshard.shards.fingerprint import parts_agree
 
 if TYPE_CHECKING:
     from fastshard.loader.dataloader import DataLoader
@@ -52,7 +53,7 @@ def refuse_differences(saved: Mapping[str, Any], current: Mapping[str, Any], pro
     differences = [
         f"{name} was {saved.get(name)!r} and is {current.get(name)!r}"
         for name in {**saved, **current}
-        if saved.get(name) != current.get(name)
+        if not parts_agree(name, saved.get(name), current.get(name))
     ]
     if differences:
         raise ValueError(f"{problem}: {'; '.join(differences)}")
@@ -67,7 +68,7 @@ def _data(loader: DataLoader[Any], work: Work) -> dict[str, Any]:
     if work.kind is Kind.SAMPLED:
         data["sampler"] = type(inner_sampler(loader._index_sampler)).__name__
         data["length"] = len(dataset) if isinstance(dataset, Sized) else None
-        data["shards"] = dataset.fingerprint if isinstance(dataset, ShardDataset) else None
+        data.update(dataset.fingerprint if isinstance(dataset, ShardDataset) else {})
     return {**data, "seed": loader.seed}
 
 

@@ -93,17 +93,19 @@ def shuffled(source, int64_t capacity, uint64_t seed, int64_t initial):
 cdef class Plan:
     """One pass over shards: draws uniformly among `interleave` open ones, then shuffles in a reservoir.
 
-    `counts` yields each shard's number of samples, and is asked only when that shard is opened.
+    `counts` yields each shard's number of samples, and is asked only when that shard is opened. For a stream it yields
+    the number known so far with a function that gives the number of further ones, or 0. The order is the same.
     """
 
     cdef object counts
+    cdef list more
     cdef Generator generator
     cdef Reservoir reservoir
     cdef int64_t[:, ::1] open  # the next and the last-plus-one planned sample of each open shard
     cdef int64_t opened, width, capacity
 
     def __cinit__(self, counts, int64_t interleave, int64_t capacity, uint64_t seed):
-        self.counts = iter(counts)
+        self.counts, self.more = iter(counts), [None] * interleave
         self.generator = Generator(mix_seed(seed, 0))
         self.reservoir = Reservoir(mix_seed(seed, 1))
         self.open = memoryview(bytearray(16 * interleave)).cast("q", (interleave, 2))
@@ -121,8 +123,10 @@ cdef class Plan:
                 slot = self.generator.below(self.width)
                 self.reservoir.push(self.open[slot, 0])
                 self.open[slot, 0] += 1
-                if self.open[slot, 0] == self.open[slot, 1]:
+                if self.open[slot, 0] == self.open[slot, 1] and not self._extend(slot):
                     self.width -= 1
+                    self.more[slot] = self.more[self.width]
+                    self.more[self.width] = None
                     self.open[slot, 0], self.open[slot, 1] = self.open[self.width, 0], self.open[self.width, 1]
                 if self.reservoir.size >= self.capacity:
                     out[count] = self.reservoir.pop()
@@ -134,14 +138,24 @@ cdef class Plan:
                 break
         return count
 
+    def waiting(self):
+        """The planned samples in the reservoir."""
+        return [self.reservoir.items[index] for index in range(self.reservoir.size)]
+
+    cdef bint _extend(self, int64_t slot) except -1:
+        cdef int64_t added = 0 if self.more[slot] is None else self.more[slot]()
+        self.open[slot, 1] += added
+        return added != 0
+
     cdef int _open_next(self) except -1:
         samples = next(self.counts, None)
         if samples is None:
             self.counts = None
             return 0
-        if samples:
-            self.open[self.width, 0] = self.opened << ORDINAL_BITS
-            self.open[self.width, 1] = self.open[self.width, 0] + samples
+        samples, self.more[self.width] = samples if type(samples) is tuple else (samples, None)
+        self.open[self.width, 0] = self.opened << ORDINAL_BITS
+        self.open[self.width, 1] = self.open[self.width, 0] + samples
+        if samples or self._extend(self.width):
             self.width += 1
         self.opened += 1
         return 0

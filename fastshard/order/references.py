@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,40 +24,82 @@ def _advance(plan: Plan, count: int) -> Iterator[Table]:
         yield samples[:filled]
 
 
-def drawn_first(counts: Iterable[int], interleave: int, capacity: int, seed: int, count: int) -> Counter[int]:
-    """How many of a plan's first `count` samples come from the shard at each position. It needs no references."""
-    drawn: Counter[int] = Counter()
-    for samples in _advance(Plan(counts, interleave, capacity, seed), count):
+class Seek(NamedTuple):
+    """A plan after its first samples, by the position of each shard that it has opened."""
+
+    lengths: list[int]
+    drawn: Counter[int]
+    waiting: defaultdict[int, set[int]]  # the ordinals in the reservoir
+
+    @classmethod
+    def start(cls) -> Seek:
+        return cls([], Counter(), defaultdict(set))
+
+    def rest_of(self, position: int) -> tuple[int, Callable[[int], bool]]:
+        """The shard's first ordinal that is still to come, and a test for the later ones."""
+        waiting = self.waiting[position]
+        entered = self.drawn[position] + len(waiting)
+        return min(waiting, default=entered), lambda ordinal: ordinal >= entered or ordinal in waiting
+
+
+def seek_to(counts: Iterable[int], interleave: int, capacity: int, seed: int, count: int) -> Seek:
+    """Passes a plan's first `count` samples. It needs no references."""
+    seek = Seek.start()
+
+    def noted() -> Iterator[int]:
+        for length in counts:
+            seek.lengths.append(length)
+            yield length
+
+    plan = Plan(noted(), interleave, capacity, seed)
+    for samples in _advance(plan, count):
         positions, numbers = np.unique(samples >> ORDINAL_BITS, return_counts=True)
-        drawn.update(dict(zip(positions.tolist(), numbers.tolist())))
-    return drawn
+        seek.drawn.update(dict(zip(positions.tolist(), numbers.tolist())))
+    for sample in plan.waiting():
+        position, ordinal = divmod(sample, 1 << ORDINAL_BITS)
+        seek.waiting[position].add(ordinal)
+    return seek
 
 
 def planned(
-    tables: Iterable[Any], interleave: int, capacity: int, seed: int, skipped: Counter[int] | None = None
+    tables: Iterable[Any],
+    interleave: int,
+    capacity: int,
+    seed: int,
+    skipped: Counter[int] | None = None,
+    block_size: Callable[[], int] | None = None,
 ) -> Iterator[Table]:
     """Yields the rows of the shards' tables in planned order, in blocks. A table is kept only while rows remain.
 
-    It starts after the samples that `drawn_first` gave as `skipped`. A table wholly among them needs only a length.
+    It starts after the samples that a seek has drawn, `skipped`. A table wholly among them needs only a length.
+    With `block_size`, tables may grow: `table.more()` adds rows and returns their number, or 0 at the end.
     """
-    if interleave == 1 and capacity <= 1 and not skipped:
+    if interleave == 1 and capacity <= 1 and not skipped and block_size is None:
         yield from (table for table in tables if len(table))
         return
     skipped = skipped or Counter()
     held: dict[int, Table] = {}
-    remaining: dict[int, int] = {}
+    remaining: Counter[int] = Counter()
 
-    def counts() -> Iterator[int]:
+    def hold(position: int, table: Any, rows: int) -> int:
+        if rows > 0:
+            held[position] = table
+            remaining[position] += rows
+        return rows
+
+    def grow(position: int, table: Any) -> int:
+        return hold(position, table, table.more())
+
+    def counts() -> Iterator[Any]:
         for position, table in enumerate(tables):
-            if len(table) > skipped[position]:
-                held[position], remaining[position] = table, len(table) - skipped[position]
-            yield len(table)
+            hold(position, table, len(table) - skipped[position])
+            yield (len(table), functools.partial(grow, position, table)) if hasattr(table, "more") else len(table)
 
     plan = Plan(counts(), interleave, capacity, seed)
     for _ in _advance(plan, skipped.total()):
         pass
     samples = np.empty(BLOCK, np.int64)
-    while count := plan.fill(samples):
+    while count := plan.fill(samples[: block_size and block_size()]):
         order = np.argsort(samples[:count])
         positions, ordinals = np.divmod(samples[order], 1 << ORDINAL_BITS)
         starts = [0, *(np.flatnonzero(np.diff(positions)) + 1).tolist()]
@@ -75,6 +118,14 @@ def first_rows(blocks: Iterator[Table], count: int) -> Iterator[Table]:
     while count > 0 and (block := next(blocks, None)) is not None:
         yield block[:count]
         count -= len(block)
+
+
+def later_rows(blocks: Iterable[Table], count: int, drop: Callable[[Table], None]) -> Iterator[Table]:
+    for block in blocks:
+        drop(block[:count])
+        if count < len(block):
+            yield block[count:]
+        count = max(0, count - len(block))
 
 
 def chunked(blocks: Iterable[Table], next_size: Callable[[], int]) -> Iterator[Table]:

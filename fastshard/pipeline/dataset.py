@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fastshard.pipeline.fluent import FluidInterface
 from fastshard.pipeline.handlers import Handler, reraise_exception
@@ -12,7 +13,7 @@ from fastshard.pipeline.pipeline import DataPipeline
 from fastshard.pipeline.source import ShardSource, Splitter
 from fastshard.pipeline.splitting import split_by_worker, split_samples
 from fastshard.shards.grouping import ReadOptions
-from fastshard.storage.cache import opener_for
+from fastshard.storage.store import Store
 from fastshard.storage.urls import Urls, expand_urls
 
 
@@ -26,7 +27,7 @@ class WebDataset(DataPipeline, FluidInterface):
     `handler` decides about damaged shards, and `require_end=False` accepts ones without tar's end marker.
     A shuffled dataset splits itself over the ranks; `rank` and `world_size` say which, and `split` whether.
     `epoch_size` makes an epoch so many samples long, over all ranks.
-    Remote shards are kept in `cache_dir`, up to `cache_size` bytes.
+    Remote shards are kept in `cache_dir`, up to `cache_size` bytes. `storage_options` holds their credentials.
     `repeat`, `url_to_name`, `detshuffle` and `verbose` are accepted for programs written for webdataset, and unused.
     """
 
@@ -56,6 +57,7 @@ class WebDataset(DataPipeline, FluidInterface):
         world_size: int | None = None,
         split: bool | None = None,
         epoch_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if (rank is None) != (world_size is None) or (rank is not None and not 0 <= rank < (world_size or 0)):
             raise ValueError(f"rank and world_size go together, with 0 <= rank < world_size; got {rank}, {world_size}")
@@ -66,8 +68,8 @@ class WebDataset(DataPipeline, FluidInterface):
         if interleave is not None and interleave < 1:
             raise ValueError(f"interleave must be at least 1, but is {interleave}")
         source = ShardSource(
-            urls=expand_urls(urls),
-            options=ReadOptions(select_files, rename_files, require_end),
+            urls=expand_urls(urls, storage_options),
+            options=ReadOptions(select_files, rename_files, require_end, Store(storage_options, cache_dir, cache_size)),
             handler=handler,
             shardshuffle=bool(shardshuffle),
             resampled=resampled or mode == "resampled",
@@ -78,7 +80,6 @@ class WebDataset(DataPipeline, FluidInterface):
             ranks=None if rank is None or world_size is None else (rank, world_size),
             split=split,
             epoch_size=None if epoch_size is None else int(epoch_size),
-            opener=opener_for(cache_dir, cache_size),
         )
         super().__init__(source)
         if seed is not None:

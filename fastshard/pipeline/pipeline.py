@@ -120,10 +120,17 @@ class DataPipeline(IterableDataset[Any], PipelineStage):
             return program.passes * sum(self._length_after(count, program.all_stages) for count in counts)
         if not isinstance(source, ShardSource) or (workers > 1 and not plans):
             raise self._no_length("the number of its samples is not known")
-        if not source.epoch_size and (source.resampled or (source.streamed and program.world > 1)):
-            raise self._no_length("it is endless or streamed; epoch_size=N gives it a length")
-        if not (source.epoch_size or program.splits or quick_to_count(source.urls, source.options)):
-            raise self._no_length("its shards are streams" if source.streamed else _LONG_SCAN)
+        if not source.epoch_size and source.resampled:
+            raise self._no_length("it is endless; epoch_size=N gives it a length")
+        if not source.epoch_size and source.streamed:
+            try:
+                counted = source.has_counts(by_reading=program.splits)
+            except OSError as error:  # list() asks, and leaves a failing server to the handler
+                raise self._no_length(f"its counts cannot be fetched ({error})") from error
+            if not counted:
+                raise self._no_length("its shards are streams without an index; run 'fastshard index' once")
+        elif not (source.epoch_size or program.splits or quick_to_count(source.urls, source.options)):
+            raise self._no_length(_LONG_SCAN)
         epoch = self.numbered_epoch(0)
         share = program.even_share(epoch) or program.planner(epoch).share()
         assert share is not None

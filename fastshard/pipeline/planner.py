@@ -1,10 +1,11 @@
-"""Plans one lane's epoch over seekable shards, as chunks of references."""
+"""Plans one lane's epoch as blocks of references."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,26 +13,63 @@ import numpy as np
 
 from fastshard.errors import redacted
 from fastshard.order._shuffle import mix_seed
-from fastshard.order.references import Table, chunked, drawn_first, first_rows, planned
+from fastshard.order.references import Seek, Table, chunked, first_rows, later_rows, planned, seek_to
 from fastshard.order.shares import Share, pieces_of, run_of, what_is_left
 from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.reading import Chunk
 from fastshard.pipeline.source import Lane, ShardSource
 from fastshard.pipeline.splitting import split_samples
 from fastshard.shards.counts import shard_counts
-from fastshard.shards.scan import SCAN_THREADS, UNREADABLE, Scan, scan_shard
+from fastshard.shards.remote import MAX_AHEAD, open_samples
+from fastshard.shards.scan import SCAN_THREADS, UNREADABLE, scan_shard
+from fastshard.shards.spool import Spool, SpooledShard, SpoolWriter
 
 COUNTED_AT_ONCE = 256
+READ_AHEAD, MIN_AHEAD = 128 << 20, 4 << 20  # bytes, over all open streams and for each
+STREAMS_AHEAD = 8  # opened before their turn
 SHARD, LENGTH, REPEATED = 0, 2, 4  # columns of a reference
 
 
 class Segment(NamedTuple):
-    """Samples `start` to `stop` of a shard that is thought to hold `total`; all of them where that is None."""
+    """Samples `start` to `stop` of a shard that is thought to hold `total`; all of them where that is None.
+
+    Readers that share a stream of unknown length take every `step`-th sample.
+    """
 
     shard: int
     start: int = 0
     stop: int | None = None
     total: int | None = None
+    step: int = 1
+
+
+class Block(NamedTuple):
+    """References, and what the planner knew when it gave them."""
+
+    rows: Table
+    errors: dict[int, Exception]
+    repeats: bool
+    passes: int
+
+
+def chunks_of(blocks: Iterable[Block], next_size: Callable[[], int], spool: Spool | None) -> Iterator[Chunk]:
+    latest: Any = None
+    failure: list[Exception] = []
+
+    def tables() -> Iterator[Table]:
+        nonlocal latest
+        try:
+            for latest in blocks:
+                yield latest.rows
+        except Exception as error:
+            failure.append(error)  # the rows before it may hold its cause
+
+    for rows in chunked(tables(), next_size):
+        errors = latest.errors
+        failed = {shard: errors[shard] for shard in rows[rows[:, LENGTH] == UNREADABLE, SHARD]} if errors else {}
+        yield Chunk(rows.tobytes(), failed, int(rows[:, REPEATED].sum()) if latest.repeats else 0, latest.passes, spool)
+    if failure:
+        raise failure.pop()
 
 
 class Planner:
@@ -48,6 +86,7 @@ class Planner:
         self._seen: set[int] = set()
         self._opened = 0
         self._found = self._repeats = False
+        self._writer: SpoolWriter | None = None
 
     def _total(self) -> int | None:
         """The samples of this epoch over all ranks, if they are dealt as runs."""
@@ -79,6 +118,9 @@ class Planner:
         order = self._source.shard_order(shards, seed, lane, sharing)
         if sharing.world == sharing.workers == 1:
             return map(Segment, order)
+        if not self._source.has_counts(by_reading=True):
+            place, readers = sharing.rank * sharing.workers + sharing.worker, sharing.world * sharing.workers
+            return [Segment(shard, place, step=readers) for shard in order]
         ordered = np.fromiter(order, np.int64)
         counts = self._source.counts[ordered]
         total = int(counts.sum())
@@ -87,69 +129,96 @@ class Planner:
         self._found = self._found or (total > 0 and not run)
         return [Segment(int(ordered[at]), start, stop, int(counts[at])) for at, start, stop in pieces_of(counts, run)]
 
-    def _counted(self, segments: Iterable[Segment], lengths: list[int]) -> Iterator[int]:
-        """Each segment's length, which is also added to `lengths`."""
-        segments = iter(segments)
+    def _counted(self, segments: Iterable[Segment]) -> Iterator[int]:
+        """Each segment's length."""
+        source, segments = self._source, iter(segments)
         while group := list(itertools.islice(segments, COUNTED_AT_ONCE)):
             whole = list({segment.shard for segment in group if segment.stop is None})
-            urls = [self._source.urls[shard] for shard in whole]
-            counts = dict(zip(whole, shard_counts(urls, self._source.options).tolist()))
-            for shard, start, stop, _ in group:
-                lengths.append(counts[shard] if stop is None else stop - start)
-                yield lengths[-1]
+            urls = [source.urls[shard] for shard in whole]
+            found = source.counts[whole] if source.streamed else shard_counts(urls, source.options)
+            counts = dict(zip(whole, found.tolist()))
+            yield from (counts[shard] if stop is None else stop - start for shard, start, stop, *_ in group)
 
-    def _scans(self, segments: Iterable[Segment], done: dict[int, int]) -> Iterator[tuple[Segment, Scan | range]]:
-        """Scans ahead in threads. For the positions in `done`, which a seek has passed, it gives only a length."""
-        urls, options = self._source.urls, self._source.options
-        if len(urls) == 1:
-            scan = scan_shard(urls[0], options)
+    def _open(self, segment: Segment, first: int) -> Any:
+        """A local shard's scan, or a stream's samples from the segment's `first` on."""
+        source = self._source
+        url, (_, start, stop, total, step) = source.urls[segment.shard], segment
+        if not source.streamed:
+            return scan_shard(url, source.options)
+        ahead = min(MAX_AHEAD, max(MIN_AHEAD, READ_AHEAD // (self._interleave * self._lane.workers)))
+        if step > 1:
+            return itertools.islice(open_samples(url, source.options, ahead=ahead), start, None, step)
+        return open_samples(url, source.options, start + first, None if stop == total else stop, ahead)
+
+    def _opened_ahead(self, segments: Iterable[Segment], seek: Seek) -> Iterator[tuple[Segment, Any]]:
+        """Opens shards ahead of need, in threads. For one that a seek has passed, it gives only a range."""
+        source = self._source
+        if len(source.urls) == 1 and not source.streamed:
+            scan = self._open(Segment(0), 0)
             yield from ((segment, scan) for segment in segments)
             return
-        threads = ThreadPoolExecutor(min(self._interleave, SCAN_THREADS), "fastshard-scan")
-        pending: deque[tuple[Segment, Future[Scan] | range]] = deque()
+        ahead = STREAMS_AHEAD if source.streamed else self._interleave
+        threads = ThreadPoolExecutor(min(ahead, SCAN_THREADS), "fastshard-scan")
+        pending: deque[tuple[Segment, Future[Any] | range]] = deque()
 
-        def oldest() -> tuple[Segment, Scan | range]:
+        def oldest() -> tuple[Segment, Any]:
             segment, result = pending.popleft()
             return segment, result if isinstance(result, range) else result.result()
 
         try:
             for position, segment in enumerate(segments):
-                if position in done:
-                    pending.append((segment, range(done[position])))
+                if position < len(seek.lengths) and seek.drawn[position] == seek.lengths[position]:
+                    pending.append((segment, range(seek.lengths[position])))
                 else:
-                    pending.append((segment, threads.submit(scan_shard, urls[segment.shard], options)))
-                if len(pending) > self._interleave:
+                    first = seek.rest_of(position)[0] if position < len(seek.lengths) else 0
+                    pending.append((segment, threads.submit(self._open, segment, first)))
+                if len(pending) > ahead:
                     yield oldest()
             while pending:
                 yield oldest()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _tables(
-        self, segments: Iterable[Segment], shards: int, lengths: list[int], skipped: Counter[int], again: bool
-    ) -> Iterator[Any]:
-        done = {position: length for position, length in enumerate(lengths) if skipped[position] == length}
-        for position, ((shard, start, stop, count), scan) in enumerate(self._scans(segments, done)):
+    def _tables(self, segments: Iterable[Segment], shards: int, seek: Seek, again: bool) -> Iterator[Any]:
+        for position, (segment, opened) in enumerate(self._opened_ahead(segments, seek)):
+            shard, start, stop, count, _ = segment
             repeated = (again or (self._source.resampled and shard in self._seen)) and not self._epoch.padding
             self._repeats = self._repeats or repeated
             self._seen.add(shard)
             self._opened += 1
-            if isinstance(scan, range):
-                yield scan
+            passed = seek.lengths[position] if position < len(seek.lengths) else None
+            count = passed if count is None else count
+            if isinstance(opened, range):
+                yield opened
                 continue
-            self._check_count(shard, scan, lengths[position] if count is None and position < len(lengths) else count)
-            if scan.error is not None:
-                self._errors[shard] = scan.error
-            self._found = self._found or len(scan.rows) > scan.damaged
-            yield scan.references(shard, repeated)[start:stop]
+            if self._writer is not None:
+                ended = functools.partial(self._check_stream, segment, count)
+                resumed = () if passed is None else (passed, *seek.rest_of(position))
+                yield SpooledShard(self._noting(opened), self._writer, shard, repeated, ended, *resumed)
+            else:
+                if not opened.damaged:
+                    self._check_count(shard, len(opened.rows), count)
+                if opened.error is not None:
+                    self._errors[shard] = opened.error
+                self._found = self._found or len(opened.rows) > opened.damaged
+                yield opened.references(shard, repeated)[start:stop]
             if not self._found and len(self._seen) == shards:
                 return
 
-    def _check_count(self, shard: int, scan: Scan, count: int | None) -> None:
-        if count is not None and count != len(scan.rows) and not scan.damaged:
+    def _noting(self, items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            self._found = self._found or type(item) is dict
+            yield item
+
+    def _check_stream(self, segment: Segment, count: int | None, rows: int) -> None:
+        if segment.stop == segment.total or segment.start + rows != segment.stop:
+            self._check_count(segment.shard, segment.start + rows, count)
+
+    def _check_count(self, shard: int, found: int, count: int | None) -> None:
+        if count is not None and count != found:
             vars(self._source).pop("counts", None)
             raise ValueError(
-                f"{redacted(self._source.urls[shard])} holds {len(scan.rows):,} samples, but was counted as {count:,}. "
+                f"{redacted(self._source.urls[shard])} holds {found:,} samples, but was counted as {count:,}. "
                 "It has changed, or the file of counts beside it is wrong; fastshard.build_index(urls) counts anew."
             )
 
@@ -157,9 +226,12 @@ class Planner:
         """The lane's passes, one after another, from its `skip`-th sample."""
         source, epoch = self._source, self._epoch
         seed = mix_seed(epoch.mixed, epoch.padding)
-        if source.epoch_size and not source.resampled and not epoch.padding:
+        if source.epoch_size and not source.resampled and not epoch.padding and source.has_counts(by_reading=True):
             # All epochs are stretches of one sequence of passes.
             seed, skip = epoch.seed, skip + epoch.number * len(lane.run_in(source.epoch_size))
+        if skip and self._writer is not None and not source.has_counts(by_reading=False):
+            yield from later_rows(self._lane_blocks(lane, 0), skip, self._writer.drop)
+            return
         first = 0
         if skip and self._passes != 1 and not source.resampled:
             first, skip = divmod(skip, self._pass_size(lane) or int(source.counts.sum()) or 1)
@@ -168,14 +240,10 @@ class Planner:
         for number in itertools.count(first) if self._passes is None else range(first, self._passes):
             pass_seed = mix_seed(seed, number)
             plan = self._interleave, self._buffer, mix_seed(pass_seed, lane.rank, lane.worker)
-            lengths: list[int] = []
-            skipped: Counter[int] = Counter()
-            if skip:
-                skipped = drawn_first(self._counted(self.segments(lane, pass_seed), lengths), *plan, skip)
+            seek = seek_to(self._counted(self.segments(lane, pass_seed)), *plan, skip) if skip else Seek.start()
             again = number > (first + 1 if source.epoch_size else 0)
-            yield from planned(
-                self._tables(self.segments(lane, pass_seed), shards, lengths, skipped, again), *plan, skipped
-            )
+            tables = self._tables(self.segments(lane, pass_seed), shards, seek, again)
+            yield from planned(tables, *plan, seek.drawn, self._writer.block_size if self._writer else None)
             if not self._found:
                 return
             skip = 0
@@ -195,14 +263,15 @@ class Planner:
             for at, start, stop in pieces_of([stop - start for _, start, stop in pieces], range(skip, share.samples))
         )
 
-    def chunks(self, next_size: Callable[[], int], skip: int = 0) -> Iterator[Chunk]:
-        source, errors = self._source, self._errors
-        self._found = skip > 0
+    def blocks(self, skip: int, spool: Spool | None) -> Generator[Block, None, None]:
+        """The plan from its `skip`-th sample. The samples of streams are put into `spool`."""
+        source = self._source
+        self._found, self._writer = skip > 0, SpoolWriter(spool) if spool else None
         shards: Sequence[int] = source.shards_for(self._lane)[0]
-        for rows in chunked(self._blocks(skip), next_size):
-            failed = {shard: errors[shard] for shard in rows[rows[:, LENGTH] == UNREADABLE, SHARD]} if errors else {}
-            repeated = int(rows[:, REPEATED].sum()) if self._repeats else 0
+        for rows in self._blocks(skip):
+            if self._writer is not None:
+                self._writer.lend(rows)
             passes = source.passes_after(self._opened, self._seen if self._epoch.padding else shards)
-            yield Chunk(rows.tobytes(), failed, repeated, passes)
+            yield Block(rows, self._errors, self._repeats, passes)
         if not self._found and not (source.epoch_size and not self._lane.run_in(source.epoch_size)):
             source.report_empty(shards, self._lane)

@@ -19,7 +19,7 @@ from fastshard.pipeline.flow import Cached, Detshuffle, Shuffle, Slice
 from fastshard.pipeline.fusing import Fusion
 from fastshard.pipeline.reading import DIRECT_CHUNK, Chunk
 from fastshard.pipeline.schedule import Schedule, Task
-from fastshard.pipeline.source import ShardSource
+from fastshard.pipeline.source import LOOSE_SAMPLES, ShardSource
 from fastshard.pipeline.splitting import split_by_node, split_by_worker
 from fastshard.pipeline.stage import PipelineStage, SampleStage, is_ours, name_of
 from fastshard.pipeline.steps import Evened
@@ -59,7 +59,8 @@ class Program(Schedule):
 
     def _own_tasks(self, epoch: Epoch) -> Iterator[Task]:
         batch = (self.batch_sizes() or [1])[0]
-        return self.tasks(epoch, lambda: -(-DIRECT_CHUNK // batch) * batch)
+        size = LOOSE_SAMPLES if self.source.streamed else DIRECT_CHUNK  # a chunk is spooled whole
+        return self.tasks(epoch, lambda: -(-size // batch) * batch)
 
     def _prepared(self, settle: Callable[[Keyed], Keyed] | None) -> tuple[list[Any], Batched | None]:
         stages = Fusion(self.all_stages).rewritten() if current_trace().fuse else list(self.all_stages)
@@ -135,9 +136,7 @@ class Program(Schedule):
             yield item
 
     def _one_pass(self, stages: list[Any], epoch: Epoch) -> Iterator[Any]:
-        if isinstance(self.source, ShardSource) and self.source.streamed:
-            items = self.source.stream(mix_seed(epoch.mixed, epoch.padding), self._reading_lane(), epoch.padding)
-        elif isinstance(self.source, ShardSource):
+        if isinstance(self.source, ShardSource):
             items = self._samples(self._own_tasks(epoch))
         elif isinstance(self.source, DataLoader) and hasattr(self.source, "last_keys"):
             items = keyed_by_loader(self.source)
@@ -162,13 +161,12 @@ class Program(Schedule):
     def describe(self, fuse: bool) -> list[str]:
         source = self.source
         lines = [name_of(source) if not isinstance(source, ShardSource) else repr(source)]
-        if isinstance(source, ShardSource) and source.streamed:
-            lines.append("    compressed or remote, so each worker reads whole shards, one after another")
-        elif isinstance(source, ShardSource):
+        if isinstance(source, ShardSource):
             buffer = sum(stage.bufsize for stage in self.hoisted)
             kind = "drawn with replacement" if source.resampled else "shuffled" if source.shardshuffle else "in order"
             reservoir = f", through a reservoir of {buffer} references" if buffer else ""
             lines.append(f"    shards {kind}, {source.open_shards(self.shuffled)} open at a time{reservoir}")
+            lines += ["    compressed or remote, so read through a spool"] * source.streamed
         if self.splits:
             lines.append(f"    this is rank {self.rank} of {self.world}")
         fusion = Fusion(self.all_stages) if fuse else None

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -23,10 +23,13 @@ from fastshard.pipeline.stage import SampleStage, name_of
 from fastshard.pipeline.trace import Trace, current_trace
 from fastshard.pool.collate import Rows
 from fastshard.shards._samples import SampleReader
-from fastshard.shards.catalog import Integers, build_catalog
+from fastshard.shards.catalog import REMOTE, Integers, build_catalog
 from fastshard.shards.fetch import OpenShards
+from fastshard.shards.fingerprint import fingerprint_of
 from fastshard.shards.grouping import ReadOptions
-from fastshard.storage.files import fingerprint_of
+from fastshard.shards.remote import read_indexed
+from fastshard.shards.scan import REMOTE_THREADS, in_threads
+from fastshard.storage.store import Store
 from fastshard.storage.urls import Urls, expand_urls
 
 Self = TypeVar("Self", bound="ShardDataset")
@@ -48,7 +51,7 @@ class _PerThread(threading.local):
 
 
 class ShardDataset(Dataset[Any], FluidInterface):
-    """The samples of local, uncompressed shards, by position or by key, for any sampler.
+    """The samples of uncompressed shards, local or indexed, by position or by key, for any sampler.
 
         dataset = ShardDataset("train-{000..007}.tar").decode("pil").to_tuple("jpg", "cls")
         image, label = dataset[-1]
@@ -64,10 +67,11 @@ class ShardDataset(Dataset[Any], FluidInterface):
         rename_files: Callable[[str], str] | None = None,
         require_end: bool = True,
         empty_check: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.urls = list(expand_urls(urls))
+        self.urls = list(expand_urls(urls, storage_options))
         self.stages: list[SampleStage] = []
-        self._options = ReadOptions(select_files, rename_files, require_end)
+        self._options = ReadOptions(select_files, rename_files, require_end, Store(storage_options))
         self._catalog = build_catalog(self.urls, self._options)
         self._local = _PerThread()
         if empty_check and not len(self._catalog):
@@ -117,8 +121,8 @@ class ShardDataset(Dataset[Any], FluidInterface):
         return f"{type(self).__name__}({first!r}{more})"
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self.urls, self.urls)
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint_of(self.urls, self._options.store)
 
     def position(self, key: str) -> int:
         """The position of the one sample with this key."""
@@ -148,11 +152,23 @@ class ShardDataset(Dataset[Any], FluidInterface):
         return np.array(positions, np.int64)
 
     def _read(self, positions: Integers) -> list[Sample]:
+        references = self._catalog.references(positions)
+        if not self._catalog.has_remote:
+            return self._read_local(references)
+        return list(in_threads(self._read_anywhere, references, REMOTE_THREADS))
+
+    def _read_anywhere(self, reference: Integers) -> Sample:
+        shard, offset, length, stamp, _, checksum = reference.tolist()
+        if stamp != REMOTE:
+            return self._read_local(reference)[0]
+        return read_indexed(self.urls[shard], offset, length, checksum, self._options)
+
+    def _read_local(self, references: Integers) -> list[Sample]:
         if self._local.reading is None:
             shards = OpenShards(self.urls, self._options)
             self._local.reading = shards, SampleReader(shards, Trace(), None, read_ahead=False)
         shards, reader = self._local.reading
-        reader.start(self._catalog.references(positions).tobytes())
+        reader.start(references.tobytes())
         try:
             return list(reader)
         finally:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fastshard.errors import ShardError
 from fastshard.pipeline.handlers import Losses
 from fastshard.shards._samples import SampleReader
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.remote import open_samples
 from fastshard.shards.scan import REFERENCE_SIZE, scan_shard
-from fastshard.shards.streaming import stream_samples
-from fastshard.storage.cache import Cache
-from fastshard.storage.streams import gopen, is_stream
+from fastshard.shards.spool import Spool
+from fastshard.storage.streams import is_stream
 
 Sample = dict[str, Any]
 DIRECT_CHUNK = 1024  # when no worker is waiting for them, larger chunks only save overhead
@@ -26,6 +25,7 @@ class Chunk(NamedTuple):
     errors: dict[int, Exception]
     repeated: int = 0
     passes: int = 0
+    spool: Spool | None = None  # where the references point, for streams; a worker has its own handle
 
     @property
     def samples(self) -> int:
@@ -35,16 +35,19 @@ class Chunk(NamedTuple):
 def samples_of_chunks(
     chunks: Iterable[Chunk], urls: Sequence[str], options: ReadOptions, losses: Losses
 ) -> Iterator[Sample]:
-    def readers() -> Iterator[SampleReader]:
+    def readers() -> Iterator[Iterator[Sample]]:
         trace = losses.trace
         with contextlib.closing(OpenShards(urls, options)) as shards:
             reader = SampleReader(shards, trace, losses.survive)
             for chunk in chunks:
                 trace.repeated += chunk.repeated
                 trace.passes = max(trace.passes, chunk.passes)
-                shards.next_chunk(chunk.errors)
-                reader.start(chunk.references)
-                yield reader
+                if chunk.spool is not None:
+                    yield _keyed(chunk.spool.read(chunk.references), losses)
+                else:
+                    shards.next_chunk(chunk.errors)
+                    reader.start(chunk.references)
+                    yield reader
                 losses.passed = losses.passed or reader.delivered
                 if losses.stopped:
                     return
@@ -52,32 +55,25 @@ def samples_of_chunks(
     return itertools.chain.from_iterable(readers())
 
 
-def samples_of_shards(
-    urls: Iterable[str], options: ReadOptions, losses: Losses, opener: Callable[[str], IO[bytes]] = gopen
-) -> Iterator[Sample]:
-    """Reads one shard after another, each from start to end."""
+def _keyed(items: Iterator[Sample | Exception], losses: Losses) -> Iterator[Sample]:
+    trace = losses.trace
+    for item in items:
+        if isinstance(item, Exception):
+            trace.key = None
+            if not losses.survive(item):
+                return
+        else:
+            trace.key, losses.passed = item["__key__"], True
+            yield item
 
-    def streamed(url: str) -> Iterator[Sample | ShardError]:
-        try:
-            stream = opener(url)
-        except FileNotFoundError:
-            raise
-        except OSError as error:
-            raise ShardError(url, 0, f"cannot open the shard: {error}") from error
-        try:
-            with contextlib.closing(stream):
-                for sample in stream_samples(stream, url, options):
-                    losses.trace.key = sample["__key__"] if type(sample) is dict else None
-                    yield sample
-        except ShardError:
-            if isinstance(opener, Cache):
-                opener.discard(url)  # the download may have been the bad part
-            raise
+
+def samples_of_shards(urls: Iterable[str], options: ReadOptions, losses: Losses) -> Iterator[Sample]:
+    """Reads one shard after another, each from start to end."""
 
     def shards() -> Iterator[Iterator[Sample]]:
         for url in urls:
             if is_stream(url):
-                yield losses.surviving(streamed(url))
+                yield _keyed(open_samples(url, options), losses)
             else:
                 scan = scan_shard(url, options)
                 table, errors = scan.references(0), {} if scan.error is None else {0: scan.error}

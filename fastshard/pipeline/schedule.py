@@ -17,12 +17,13 @@ from fastshard.pipeline.batching import Batched, Unbatched, Unlisted
 from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.flow import Cached, Detshuffle, Select, Shuffle, Slice
 from fastshard.pipeline.handlers import reraise_exception
-from fastshard.pipeline.planner import Planner
+from fastshard.pipeline.planner import Block, Planner, chunks_of
 from fastshard.pipeline.reading import Chunk
-from fastshard.pipeline.source import Lane, ShardSource
+from fastshard.pipeline.source import COUNTS_REMEDY, Lane, ShardSource
 from fastshard.pipeline.splitting import split_by_worker, split_samples
 from fastshard.pipeline.stage import SampleStage, is_ours
 from fastshard.pipeline.steps import batchers, common_steps, keeps_partial
+from fastshard.shards.spool import Spool
 
 Self = TypeVar("Self", bound="Schedule")
 
@@ -113,7 +114,7 @@ class Schedule:
             raise ValueError("epoch_size sets the epoch's length, so it cannot be combined with with_epoch or repeat")
         self.hoisted: list[Shuffle] = []
         self.stages: list[Any] = []
-        by_offset = hoisting = isinstance(self.source, ShardSource) and not self.source.streamed
+        by_offset = hoisting = isinstance(self.source, ShardSource)
         for stage in stages:
             if hoisting and type(stage) in (Shuffle, Detshuffle) and stage.rng is None:
                 self.hoisted.append(stage)
@@ -210,7 +211,7 @@ class Schedule:
         """Whether what is left of an epoch can be dealt to another number of ranks."""
         source = self.source
         once = bool(source.epoch_size) or (self.passes == 1 and not source.resampled)
-        return once and source.nodesplitter is split_samples
+        return once and source.nodesplitter is split_samples and source.has_counts(by_reading=True)
 
     def batch_sizes(self) -> list[int]:
         return [stage.batchsize for stage in batchers(self.all_stages)]
@@ -227,7 +228,7 @@ class Schedule:
         return {
             **identity,
             "shard count": len(source.urls),
-            "shards": source.fingerprint,
+            **source.fingerprint,
             "nodesplitter": getattr(source.nodesplitter, "__name__", type(source.nodesplitter).__name__),
             "shardshuffle": source.shardshuffle,
             "resampled": source.resampled,
@@ -279,14 +280,15 @@ class Schedule:
             return None
         if self.limit is not None and self.pads:
             raise ValueError("on several ranks, repeat(nepochs, nbatches) may give unequal steps; use with_epoch(n)")
-        if source.streamed and source.epoch_size:
-            return Share(*[len(source.lane(self.shuffled).run_in(source.epoch_size // self.world * self.world))] * 3)
-        if source.streamed and self.pads:
-            raise ValueError(
-                "compressed and remote shards cannot be cut into equal runs, so the ranks would run out at different "
-                "steps. Pass epoch_size=N, call with_epoch(n), or pass split=True if they need not keep step."
-            )
-        return None if source.streamed or self.limit is not None else self.planner(epoch).share()
+        if not (source.epoch_size or source.has_counts(by_reading=True)):
+            if self.pads:
+                raise ValueError(
+                    f"the samples in {source!r} are not counted, so the ranks would run out at different steps. "
+                    f"{COUNTS_REMEDY}; or pass epoch_size=N, call with_epoch(n), or pass split=True if they need not "
+                    "keep step."
+                )
+            return None
+        return None if self.limit is not None else self.planner(epoch).share()
 
     def common_steps(self, epoch: Epoch) -> int | None:
         share = self.even_share(epoch)
@@ -312,11 +314,20 @@ class Schedule:
             program.limit = self.limit - chunks // workers * size * self.limit // (owed or 1)
         return program
 
-    def tasks(self, epoch: Epoch, next_size: Callable[[], int], first: int = 0) -> Iterator[Task]:
+    def tasks(
+        self,
+        epoch: Epoch,
+        next_size: Callable[[], int],
+        first: int = 0,
+        elsewhere: Callable[[Epoch, int], Iterator[Block]] | None = None,
+    ) -> Iterator[Task]:
+        """The plan from chunk `first` on. `elsewhere` runs the planner in another process."""
         share, sizes = self.even_share(epoch), self.batch_sizes()
         end = share.samples if share and sizes and self.resizes and share.halves_last(sizes[0]) else None
         seed = mix_seed(epoch.mixed, self.rank, len(epoch.stints), epoch.padding)
         dealt = first * self.chunking().size if first else 0
-        for number, chunk in enumerate(self.planner(epoch).chunks(next_size, dealt), first):
+        spool = Spool() if self.source.streamed and elsewhere is None else None
+        blocks = self.planner(epoch).blocks(dealt, spool) if elsewhere is None else elsewhere(epoch, dealt)
+        for number, chunk in enumerate(chunks_of(blocks, next_size, spool), first):
             dealt += chunk.samples
             yield Task(chunk, mix_seed(seed, number), number, chunk.samples // sizes[0] if dealt == end else 0)

@@ -6,8 +6,8 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +17,19 @@ from fastshard.order._shuffle import Generator, mix_seed, shuffled
 from fastshard.order.shares import run_of
 from fastshard.pipeline.epochs import rank_and_world, worker_and_count
 from fastshard.pipeline.handlers import DRAWS_PER_PASS, Handler, Losses
-from fastshard.pipeline.reading import Chunk, Sample, samples_of_chunks, samples_of_shards
+from fastshard.pipeline.reading import Chunk, Sample, samples_of_chunks
 from fastshard.pipeline.splitting import split_by_worker, split_samples
-from fastshard.shards.counts import shard_counts
+from fastshard.shards.counts import shard_counts, stream_counts
+from fastshard.shards.fingerprint import fingerprint_of
 from fastshard.shards.grouping import ReadOptions
-from fastshard.storage.files import fingerprint_of, local_path
+from fastshard.storage.files import local_path
 from fastshard.storage.streams import is_stream, named_as_stream
 
 DEFAULT_INTERLEAVE = 16
 # Without batches, a chunk is enough samples to hide the cost of a message, and few enough to hold once decoded.
 LOOSE_SAMPLES = 32
 LOOSE_BYTES = 4 << 20
+COUNTS_REMEDY = "Index the shards with 'fastshard index', or declare their counts in a sizes.json or a wids file"
 
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
@@ -57,10 +59,10 @@ class ShardSource:
     nodesplitter: Splitter | None
     workersplitter: Splitter | None
     empty_check: bool
-    opener: Callable[[str], IO[bytes]]
     ranks: tuple[int, int] | None
     split: bool | None
     epoch_size: int | None
+    _uncounted: set[bool] = field(default_factory=set)
 
     def __repr__(self) -> str:
         first = redacted(self.urls[0]) if self.urls else ""
@@ -73,10 +75,25 @@ class ShardSource:
 
     @functools.cached_property
     def counts(self) -> NDArray[np.int64]:
-        return shard_counts(self.urls, self.options)
+        if not self.streamed:
+            return shard_counts(self.urls, self.options)
+        if not self.has_counts(by_reading=True):
+            raise ValueError(f"cannot count the samples in {self!r}. {COUNTS_REMEDY}.")
+        return self.counts
+
+    def has_counts(self, by_reading: bool) -> bool:
+        """Whether `counts` can be had. Streams need recorded ones, unless they are small enough to read for it."""
+        if self.streamed and "counts" not in vars(self) and by_reading not in self._uncounted:
+            if (counts := stream_counts(self.urls, self.options, by_reading)) is None:
+                self._uncounted.add(by_reading)
+            else:
+                self.counts = counts
+        return not self.streamed or "counts" in vars(self)
 
     @functools.cached_property
     def loose_chunk(self) -> int:
+        if self.streamed:
+            return LOOSE_SAMPLES
         try:
             size = os.path.getsize(local_path(self.urls[0]))
         except (OSError, IndexError):
@@ -87,8 +104,8 @@ class ShardSource:
         return min(LOOSE_SAMPLES, max(1, LOOSE_BYTES * count // size))
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self.urls, () if self.streamed else self.urls)
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint_of(self.urls, self.options.store)
 
     def open_shards(self, shuffles: bool) -> int:
         """Without a shuffle stage a shard's samples stay together, as programs for webdataset expect."""
@@ -118,7 +135,7 @@ class ShardSource:
         if self.resampled:
             return shards, Lane(0, 1)
         if self.nodesplitter is split_samples and lane.world > 1:
-            if not self.streamed or len(shards) < lane.world:
+            if len(shards) < lane.world or self.has_counts(by_reading=True):
                 return shards, lane
             shards = shards[lane.rank :: lane.world]
         shards = self._split(self.nodesplitter, shards)
@@ -148,28 +165,3 @@ class ShardSource:
 
     def samples(self, chunks: Iterable[Chunk]) -> Iterator[Sample]:
         return samples_of_chunks(chunks, self.urls, self.options, Losses(self.handler))
-
-    def stream(self, seed: int, lane: Lane, endless: bool = False) -> Iterator[Sample]:
-        """One pass over streams, or with `epoch_size` as many as it takes."""
-        shards, sharing = self.shards_for(lane)
-        losses = Losses(self.handler)
-
-        def urls() -> Iterator[str]:
-            seen: set[int] = set()
-            seeds = itertools.count(seed) if (self.epoch_size or endless) and shards else [seed]
-            order = itertools.chain.from_iterable(self.shard_order(shards, each, lane, sharing) for each in seeds)
-            for opened, shard in enumerate(order):
-                if len(seen) == len(shards) and not losses.passed:
-                    return
-                seen.add(shard)
-                losses.trace.passes = max(losses.trace.passes, self.passes_after(opened, shards))
-                yield self.urls[shard]
-
-        samples = samples_of_shards(urls(), self.options, losses, self.opener)
-        place, readers = sharing.rank * sharing.workers + sharing.worker, sharing.world * sharing.workers
-        samples = itertools.islice(samples, place, None, readers)
-        if self.epoch_size and not endless:  # the same for each rank, so that their steps are equal
-            samples = itertools.islice(samples, len(lane.run_in(self.epoch_size // lane.world * lane.world)))
-        yield from samples
-        if not losses.passed:
-            self.report_empty(shards, lane)

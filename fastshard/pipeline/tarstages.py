@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from fastshard.errors import ShardError
@@ -12,9 +12,10 @@ from fastshard.pipeline.reading import samples_of_shards
 from fastshard.pipeline.stage import Stage
 from fastshard.shards._samples import split_name
 from fastshard.shards.grouping import ReadOptions, duplicate_field
-from fastshard.shards.streaming import member_runs
-from fastshard.storage.cache import opener_for
-from fastshard.storage.streams import gopen
+from fastshard.shards.streaming import Run, as_shard_error, member_runs
+from fastshard.storage.store import Store
+from fastshard.storage.streams import decompressed, gopen
+from fastshard.tar._parser import Parser
 
 Sample = dict[str, Any]
 
@@ -58,6 +59,12 @@ def url_opener(data: Iterable[Sample], handler: Handler = reraise_exception, **k
         yield {**entry, "stream": stream}
 
 
+def _runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[Run | ShardError]:
+    with as_shard_error(url):
+        parser = Parser(decompressed(stream), url, options.require_end)
+    yield from member_runs(parser, options)
+
+
 def tar_file_expander(
     data: Iterable[Sample],
     handler: Handler = reraise_exception,
@@ -71,7 +78,7 @@ def tar_file_expander(
     losses, options = Losses(handler), ReadOptions(select_files, rename_files, require_end)
     for entry in data:
         with contextlib.closing(entry["stream"]) as stream:
-            for _, _, files in losses.surviving(member_runs(stream, str(entry["url"]), options)):
+            for _, _, files in losses.surviving(_runs(stream, str(entry["url"]), options)):
                 for name, _, content in files:
                     yield {"fname": name, "data": content, "__url__": entry["url"]}
         if losses.stopped:
@@ -130,15 +137,14 @@ class TarfileToSamples(Stage):
         require_end: bool = True,
         cache_dir: str | None = None,
         cache_size: float = -1,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.opener = opener_for(cache_dir, cache_size)
-        self.handler, self.options = handler, ReadOptions(select_files, rename_files, require_end)
+        store = Store(storage_options, cache_dir, cache_size)
+        self.handler, self.options = handler, ReadOptions(select_files, rename_files, require_end, store)
 
     def run(self, source: Iterable[Any]) -> Iterator[Sample]:
         losses = Losses(self.handler)
-        return samples_of_shards(
-            (str(entry["url"]) for entry in _entries(source, losses)), self.options, losses, self.opener
-        )
+        return samples_of_shards((str(entry["url"]) for entry in _entries(source, losses)), self.options, losses)
 
 
 def tarfile_samples(src: Iterable[Sample], *args: Any, **kw: Any) -> Iterator[Sample]:

@@ -110,8 +110,8 @@ def _dismiss(workers: list[_Worker], owner: int) -> None:
 class Pool:
     """Runs `job(link)` in each of `size` processes, until it is closed or collected."""
 
-    def __init__(self, context: Any, size: int, job: Callable[[Link], None]) -> None:
-        self.size = size
+    def __init__(self, context: Any, size: int, job: Callable[[Link], None], role: str = "worker") -> None:
+        self.size, self._role = size, role
         self._workers: list[_Worker] = []
         self._by_fd: dict[int, int] = {}
         self._poll = select.poll()
@@ -146,6 +146,13 @@ class Pool:
         for worker in self._workers:
             worker.replies.clear()
             worker.unwanted = worker.owed
+
+    def wait_until_idle(self, timeout: float) -> None:
+        """Waits for the replies to all commands sent so far, and discards them."""
+        for worker in self._workers:
+            worker.unwanted = 0
+            while worker.owed:
+                self.receive((worker.index,), timeout)
 
     def peek(self, index: int) -> Reply | None:
         """The worker's next reply, if it has arrived."""
@@ -213,7 +220,7 @@ class Pool:
             worker.lifeline.settimeout(CHECK_SECONDS)
             worker.lifeline.send(b"?")
             report = worker.lifeline.recv(1 << 17).decode(errors="replace")
-        return f"The loader is waiting for worker {index} (pid {worker.process.pid}). {report}"
+        return f"The loader is waiting for {self._role} {index} (pid {worker.process.pid}). {report}"
 
     def _report_death(self, worker: _Worker) -> None:
         worker.process.join(PROMPT_EXIT_SECONDS)
@@ -225,6 +232,6 @@ class Pool:
             fate = f"was killed by signal {name}."
             if name == "SIGKILL":
                 fate += " If memory ran out, lower num_workers, batch_size or prefetch_factor."
-        self._broken = WorkerError(f"DataLoader worker {worker.index} (pid {worker.process.pid}) {fate}")
+        self._broken = WorkerError(f"DataLoader {self._role} {worker.index} (pid {worker.process.pid}) {fate}")
         self.close()
         raise self._broken from None

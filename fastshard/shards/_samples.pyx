@@ -23,9 +23,9 @@ from fastshard.tar._parser cimport (
 )
 
 import sys
-from zlib import crc32
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from fastshard.errors import ShardError
 
@@ -101,6 +101,16 @@ cpdef int64_t checksum(dict sample) except -1:
         if type(data) is bytes:
             value = crc32(data, value)
     return value
+
+
+cpdef verify(dict sample, int64_t expected, int64_t offset):
+    if checksum(sample) != expected:
+        raise ShardError(
+            sample["__url__"],
+            offset,
+            f"sample {sample['__key__']!r} does not match the checksum in the shard's index. Copy the shard again or, "
+            "if it was rewritten on purpose, run fastshard.build_index() on it.",
+        )
 
 
 cdef bint has_repeats(const int64_t* rows, Py_ssize_t count) except -1 nogil:
@@ -215,7 +225,7 @@ cdef class SampleReader:
             try:
                 sample = self._read(reference)
                 if reference.checksum >= 0:
-                    self._verify(reference, sample)
+                    verify(sample, reference.checksum, reference.offset if reference.length >= 0 else 0)
             except Exception as error:
                 if self.survive is None:
                     raise
@@ -226,16 +236,6 @@ cdef class SampleReader:
                 self.delivered = True
                 return sample
         raise StopIteration
-
-    cdef int _verify(self, const Reference* reference, dict sample) except -1:
-        if checksum(sample) == reference.checksum:
-            return 0
-        raise ShardError(
-            sample["__url__"],
-            reference.offset if reference.length >= 0 else 0,
-            f"sample {self.key!r} does not match the checksum in the shard's index. Copy the shard again or, "
-            "if it was rewritten on purpose, run fastshard.build_index() on it.",
-        )
 
     cdef dict _read(self, const Reference* reference):
         if reference.length < 0:

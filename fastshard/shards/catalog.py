@@ -14,13 +14,16 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastshard.errors import redacted
 from fastshard.shards._samples import key_hash
-from fastshard.shards.fetch import require_seekable
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.indexfile import KEY_HASH
+from fastshard.shards.indexfile import IRREGULAR, KEY_HASH, LENGTH
 from fastshard.shards.scan import Scan, in_threads, references, scan_shard
+from fastshard.shards.sidecars import stream_index
+from fastshard.storage.streams import is_stream
 
 Integers = NDArray[np.int64]
+REMOTE = -1  # in place of a stamp, which is never -1
 
 
 class Catalog:
@@ -32,6 +35,7 @@ class Catalog:
 
     def __init__(self, fd: int, starts: Integers, stamps: Integers) -> None:
         self._fd, self._starts, self._stamps = fd, starts, stamps
+        self.has_remote = bool((stamps == REMOTE).any())
         weakref.finalize(self, os.close, fd)
         count = len(self)
         self._words = np.frombuffer(mmap.mmap(fd, 0, access=mmap.ACCESS_READ) if count else b"", np.int64)
@@ -76,7 +80,14 @@ def _from_file(file: IO[bytes], starts: Integers, stamps: Integers) -> Catalog:
 
 
 def _sound_scan(options: ReadOptions, url: str) -> Scan:
-    require_seekable(url, "random access")
+    if is_stream(url):
+        header, table = stream_index(url, options)
+        if header is None or table is None or header.compressed or (table[:, LENGTH] == IRREGULAR).any():
+            raise ValueError(
+                f"random access cannot reach into {redacted(url)}. A shard must be uncompressed, and a remote one "
+                "needs an index ('fastshard index'), adjacent members, no links, and no select_files or rename_files."
+            )
+        return Scan(table, REMOTE)
     scan = scan_shard(url, options, keep=True)
     if scan.first_damage is not None:
         raise scan.first_damage

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.errors import redacted
-from fastshard.shards.declared import Folder, listed_count
+from fastshard.errors import ShardError
+from fastshard.shards.declared import Folder, RemoteFolder, listed_count
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.scan import in_threads, scan_shard
-from fastshard.shards.sidecars import sidecar_count
-from fastshard.storage.files import local_path, open_file
-from fastshard.storage.streams import is_stream
-from fastshard.storage.urls import ShardList, scheme_of
+from fastshard.shards.remote import MAX_AHEAD, open_samples
+from fastshard.shards.scan import REMOTE_THREADS, SCAN_THREADS, in_threads, scan_shard
+from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
+from fastshard.storage.files import local_path
+from fastshard.storage.store import beside
+from fastshard.storage.streams import is_remote, is_stream
+from fastshard.storage.urls import ShardList
 
 # A scan of this much takes about a second from a local disk.
 QUICK_BYTES = 1 << 30
@@ -26,69 +29,94 @@ _UNKNOWN = -1
 
 
 def shard_counts(urls: Sequence[str], options: ReadOptions, exact: bool = False) -> NDArray[np.int64]:
-    """The number of rows in each shard's scan. With `exact`, counts that other tools declared are not trusted.
+    """The number of rows in each local shard's scan. With `exact`, counts that other tools declared are not trusted.
 
     A wids file's counts travel with the list that `expand_urls` returned, so pass that list itself.
     """
-    counts = np.fromiter(_recorded(urls, options, exact), np.int64, len(urls))
-    unknown = np.flatnonzero(counts == _UNKNOWN).tolist()
-    counts[unknown] = list(in_threads(functools.partial(_scanned, options), (urls[shard] for shard in unknown)))
-    return counts
+    return _completed(np.fromiter(_recorded(urls, options, exact), np.int64, len(urls)), urls, options)
 
 
 def quick_to_count(urls: Sequence[str], options: ReadOptions) -> bool:
-    """Whether counting needs no long scan, by a rule that ignores the cache."""
-    unknown = []
-    for url, count in zip(urls, _recorded(urls, options, False)):
-        if count == _UNKNOWN:
-            unknown.append(url)
-            if len(unknown) > QUICK_SHARDS:
-                return False
-    return sum(map(_size, unknown)) <= QUICK_BYTES and not any(map(is_stream, unknown))
+    """Whether counting local shards needs no long scan, by a rule that ignores the cache."""
+    counts = _mostly_recorded(urls, options, QUICK_SHARDS)
+    return counts is not None and sum(map(_size, _unknown(counts, urls))) <= QUICK_BYTES
+
+
+def stream_counts(urls: Sequence[str], options: ReadOptions, by_reading: bool) -> NDArray[np.int64] | None:
+    """The counts if all are recorded or, with `by_reading`, if the rest are few and small. Else None."""
+    counts = _mostly_recorded(urls, options, QUICK_SHARDS if by_reading else 0)
+    if counts is None:
+        return None
+
+    def size(url: str) -> float:
+        try:
+            return math.inf if (size := options.store.size(url)) is None else size
+        except ABSENT_REMOTELY:
+            return 0  # it raises in its turn
+
+    quick = sum(in_threads(size, _unknown(counts, urls), REMOTE_THREADS)) <= QUICK_BYTES
+    return _completed(counts, urls, options) if quick else None
+
+
+def _unknown(counts: NDArray[np.int64], urls: Sequence[str]) -> list[str]:
+    return [urls[shard] for shard in np.flatnonzero(counts == _UNKNOWN).tolist()]
+
+
+def _completed(counts: NDArray[np.int64], urls: Sequence[str], options: ReadOptions) -> NDArray[np.int64]:
+    counts[counts == _UNKNOWN] = list(in_threads(functools.partial(_scanned, options), _unknown(counts, urls)))
+    return counts
+
+
+def _mostly_recorded(urls: Sequence[str], options: ReadOptions, most_unknown: int) -> NDArray[np.int64] | None:
+    counts = []
+    for count in _recorded(urls, options, False):
+        counts.append(count)
+        most_unknown -= count == _UNKNOWN
+        if most_unknown < 0:
+            return None
+    return np.array(counts, np.int64)
 
 
 def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterator[int]:
     """Each shard's count from its sidecar or another tool's file, or `_UNKNOWN`."""
     if not options.takes_all:
-        yield from (_UNKNOWN for _ in urls)
-        return
+        return (_UNKNOWN for _ in urls)
     listed = urls.listed if isinstance(urls, ShardList) else {}
     population = Counter(url[: url.rfind("/") + 1] for url in urls)
-    folders = {path: Folder(local_path(path), shards) for path, shards in population.items() if _is_local(path)}
-    for url in urls:
+    folders = {path: Folder(local_path(path), shards) for path, shards in population.items() if not is_remote(path)}
+    remote_folders: dict[str, RemoteFolder] = {}
+
+    def remote_count(url: str) -> int | None:
+        if url in listed and listed[url].samples is not None:
+            return listed[url].samples
+        folder = remote_folders.setdefault(beside(url, "") or url, RemoteFolder(url, options.store))
+        declared = folder.listed_count(url)
+        # Where a listing has the count, only the folder's first shard is asked for a sidecar in vain.
+        count = sidecar_count(url, options) if declared is None or folder.is_indexed(options) else None
+        return count if count is not None else declared if declared is not None else folder.own_count(url)
+
+    def count_of(url: str) -> int:
         cut = url.rfind("/") + 1
         folder, name = folders.get(url[:cut]), url[cut:]
-        count = _indexed(url, options) if folder is not None and folder.has_sidecar(name) else None
-        if count is None and not exact:
-            if url in listed:
-                count = listed_count(listed[url])
-            elif folder is not None:
-                count = folder.declared_count(name)
-        yield _UNKNOWN if count is None else count
+        if folder is None or (not cut and is_remote(url)):
+            count = remote_count(url)
+        elif not folder.has_sidecar(name) or (count := sidecar_count(url, options)) is None:
+            count = None if exact else listed_count(listed[url]) if url in listed else folder.declared_count(name)
+        return _UNKNOWN if count is None else count
 
-
-def _is_local(folder: str) -> bool:
-    return scheme_of(folder) in (None, "file")
-
-
-def _indexed(url: str, options: ReadOptions) -> int | None:
-    try:
-        fd = open_file(url)
-    except OSError:
-        return None
-    try:
-        return sidecar_count(fd, url, options.require_end)
-    finally:
-        os.close(fd)
+    return map(count_of, urls) if len(folders) == len(population) else in_threads(count_of, urls, REMOTE_THREADS)
 
 
 def _scanned(options: ReadOptions, url: str) -> int:
-    if is_stream(url):
-        raise ValueError(
-            f"cannot count the samples in {redacted(url)}, which is compressed or remote. Give the shards as a wids "
-            "JSON file, put a sizes.json beside local ones, use local uncompressed shards, or set epoch_size."
-        )
-    return len(scan_shard(url, options, keep=True).rows)
+    if not is_stream(url):
+        return len(scan_shard(url, options, keep=True).rows)
+    count = 0
+    for item in open_samples(url, options, ahead=MAX_AHEAD // SCAN_THREADS):
+        # Damage counts as a row on every rank, but an outage would give this rank other counts than the rest.
+        if isinstance(item, ShardError) and is_remote(url) and isinstance(item.__cause__, OSError):
+            raise item
+        count += 1
+    return count
 
 
 def _size(url: str) -> int:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fastshard.errors import redacted
+from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
 from fastshard.storage.files import local_path
 from fastshard.storage.listings import Listed, as_count, load_json, read_wids
+from fastshard.storage.store import Store, beside
 from fastshard.storage.streams import is_remote
 from fastshard.storage.urls import SIDECAR_SUFFIX, scheme_of
 
@@ -26,28 +33,52 @@ def listed_count(entry: Listed) -> int | None:
     return entry.samples
 
 
-def _wids(path: str) -> Mapping[str, Any]:
+Counts = Mapping[str, Any]
+
+
+def _wids(path: str) -> Counts:
     folder = os.path.abspath(os.path.dirname(path))
     entries = (entry for entry in read_wids(path) if not scheme_of(entry.url))
     return {os.path.basename(e.url): e for e in entries if os.path.abspath(os.path.dirname(e.url)) == folder}
 
 
-def _open_clip(path: str) -> Mapping[str, Any]:
-    if not isinstance(sizes := load_json(path), dict):
+def _open_clip(sizes: Any) -> Counts:
+    if not isinstance(sizes, dict):
         raise ValueError("it does not map names to counts")
     return sizes
 
 
-def _timm(path: str) -> Mapping[str, Any]:
-    splits = load_json(path)["splits"].values()
+def _timm(info: Any) -> Counts:
+    splits = info["splits"].values()
     return {name: n for split in splits for name, n in zip(split["filenames"], split["shard_lengths"], strict=True)}
 
 
-def _img2dataset(path: str) -> Mapping[str, Any]:
-    return {"successes": load_json(path)["successes"]}
+def _img2dataset(stats: Any) -> Counts:
+    return {"successes": stats["successes"]}
 
 
-_LISTINGS = {"shardindex.json": _wids, "wids-meta.json": _wids, "sizes.json": _open_clip, "_info.json": _timm}
+def _stats_name(shard: str) -> str:
+    return f"{shard.removesuffix('.tar')}_stats.json"
+
+
+_WIDS_LISTINGS = ("shardindex.json", "wids-meta.json")
+_LISTINGS = {"sizes.json": _open_clip, "_info.json": _timm}
+
+
+def _understood(name: str, read: Callable[[], Counts]) -> Counts:
+    try:
+        return read()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        message = f"the counts in {redacted(name)} are ignored ({error!r}); correct or delete the file"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return {}
+
+
+def _look_up(tables: list[Counts], shard: str) -> int | None:
+    for table in tables:
+        if (value := table.get(shard)) is not None:
+            return listed_count(value) if type(value) is Listed else as_count(value)
+    return None
 
 
 class Folder:
@@ -56,7 +87,7 @@ class Folder:
     def __init__(self, path: str, shards: int) -> None:
         self._path = path
         self._names: set[str] | None = None
-        self._tables: list[Mapping[str, Any]] | None = None
+        self._tables: list[Counts] | None = None
         if shards >= _LIST_FROM:
             try:
                 self._names = {name for name in os.listdir(path or ".") if name.endswith((SIDECAR_SUFFIX, ".json"))}
@@ -68,22 +99,51 @@ class Folder:
     def _has(self, name: str) -> bool:
         return os.path.exists(self._path + name) if self._names is None else name in self._names
 
-    def _load(self, name: str, read: Callable[[str], Mapping[str, Any]]) -> Mapping[str, Any]:
-        try:
-            return read(self._path + name)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            message = f"the counts in {self._path}{name} are ignored ({error!r}); correct or delete the file"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return {}
+    def _load(self, name: str, read: Callable[[Any], Counts] | None = None) -> Counts:
+        path = self._path + name
+        return _understood(path, lambda: read(load_json(path)) if read else _wids(path)) if self._has(name) else {}
 
     def has_sidecar(self, shard: str) -> bool:
         return self._has(shard + SIDECAR_SUFFIX)
 
     def declared_count(self, shard: str) -> int | None:
         if self._tables is None:
-            self._tables = [self._load(name, read) for name, read in _LISTINGS.items() if self._has(name)]
-        for table in self._tables:
-            if (value := table.get(shard)) is not None:
-                return listed_count(value) if type(value) is Listed else as_count(value)
-        stats = f"{shard.removesuffix('.tar')}_stats.json"
-        return as_count(self._load(stats, _img2dataset).get("successes")) if self._has(stats) else None
+            tables = (self._load(name, _LISTINGS.get(name)) for name in (*_WIDS_LISTINGS, *_LISTINGS))
+            self._tables = list(filter(None, tables))
+        count = _look_up(self._tables, shard)
+        return _look_up([self._load(_stats_name(shard), _img2dataset)], "successes") if count is None else count
+
+
+class RemoteFolder:
+    """The folder of the shard `url`, for several threads. A failing server raises, so that ranks never differ."""
+
+    def __init__(self, url: str, store: Store) -> None:
+        self._url, self._store, self._lock = url, store, threading.Lock()
+        self._tables: list[Counts] | None = None
+        self._indexed: bool | None = None
+
+    def _load(self, name: str, read: Callable[[Any], Counts]) -> Counts:
+        if (url := beside(self._url, name)) is not None:
+            with contextlib.suppress(*ABSENT_REMOTELY):
+                data = self._store.read(url)
+                return _understood(url, lambda: read(json.loads(data)))
+        return {}
+
+    def is_indexed(self, options: ReadOptions) -> bool:
+        with self._lock:
+            if self._indexed is None:
+                self._indexed = sidecar_count(self._url, options) is not None
+            return self._indexed
+
+    def listed_count(self, url: str) -> int | None:
+        with self._lock:
+            if self._tables is None:
+                self._tables = [self._load(name, read) for name, read in _LISTINGS.items()]
+        return _look_up(self._tables, _file_name(url))
+
+    def own_count(self, url: str) -> int | None:
+        return _look_up([self._load(_stats_name(_file_name(url)), _img2dataset)], "successes")
+
+
+def _file_name(url: str) -> str:
+    return url.partition("?")[0].rpartition("/")[2]

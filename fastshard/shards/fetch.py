@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastshard.errors import ShardError, redacted
-from fastshard.shards.grouping import Group, ReadOptions, group_members
+from fastshard.errors import ShardError
+from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
 from fastshard.shards.scan import UNREADABLE
-from fastshard.storage.files import open_file, read_range, stamp_of
-from fastshard.storage.streams import is_stream
+from fastshard.storage.files import open_file, stamp_of
 from fastshard.tar._parser import Parser
-from fastshard.tar.members import expand
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
 MAX_GROUPS = 100_000  # past MAX_OPEN shards, the samples whose members are remembered
 
 
-def require_seekable(url: str, purpose: str) -> None:
-    if is_stream(url):
-        raise ValueError(
-            f"{purpose} needs local, uncompressed shards, but {redacted(url)} is compressed or remote. "
-            "Download or decompress it first."
-        )
-
-
 class OpenShards:
     """The most recently used shards of a list, each checked against the stamp of its scan."""
 
-    def __init__(self, urls: Sequence[str], options: ReadOptions) -> None:
-        self._urls = urls
+    def __init__(self, urls: Sequence[str], options: ReadOptions, opener: Callable[[str], int] = open_file) -> None:
+        self._urls, self._opener = urls, opener
         self._options = options
         self._open: dict[int, tuple[int, str]] = {}
         self._checked: dict[int, tuple[int, str]] = {}
@@ -48,7 +38,7 @@ class OpenShards:
         url = self._urls[shard]
         if shard not in self._open and len(self._open) >= MAX_OPEN:
             self._forget(next(iter(self._open)))
-        entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (open_file(url), url)
+        entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (self._opener(url), url)
         if stamp_of(entry[0]) != stamp:
             self._forget(shard)
             raise ShardError(
@@ -67,10 +57,7 @@ class OpenShards:
         group = groups[ordinal]
         if group.error is not None:
             raise group.error
-        sample: dict[str, Any] = {"__key__": group.key, "__url__": url}
-        for field, member in group.fields.items():
-            sample[field] = expand(member, read_range(fd, member.data_offset, member.size, url), url)
-        return sample
+        return read_group(fd, url, group)
 
     def _groups_of(self, shard: int, stamp: int, fd: int) -> list[Group]:
         groups = self._groups.pop((shard, stamp), None)

@@ -5,22 +5,26 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from fastshard.errors import ShardError
 from fastshard.shards._samples import split_name
+from fastshard.storage.files import read_range
+from fastshard.storage.store import Store
 from fastshard.tar._parser import Parser
-from fastshard.tar.members import Member, members
+from fastshard.tar.members import Member, expand, members
 
 MAX_LINK_HOPS = 40  # as in Linux
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The arguments of `WebDataset` that decide which samples a shard holds."""
+    """The arguments of `WebDataset` that decide how a shard is reached, and which samples it holds."""
 
     select_files: Callable[[str], bool] | None = None
     rename_files: Callable[[str], str] | None = None
     require_end: bool = True
+    store: Store = field(default_factory=Store)
 
     @property
     def takes_all(self) -> bool:
@@ -75,6 +79,13 @@ def group_members(parser: Parser, options: ReadOptions) -> list[Group]:
     for group in groups:
         _follow_links(group, by_name, parser.url)
     return groups if damage is None else [*groups, Group("", error=damage)]
+
+
+def read_group(fd: int, url: str, group: Group) -> dict[str, Any]:
+    sample: dict[str, Any] = {"__key__": group.key, "__url__": url}
+    for name, member in group.fields.items():
+        sample[name] = expand(member, read_range(fd, member.data_offset, member.size, url), url)
+    return sample
 
 
 def _merge(runs: list[Group]) -> list[Group]:

@@ -9,18 +9,18 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.storage.publish import PendingFile
-
 VERSION = 1
 # The columns of a shard's table. Only a sidecar has the last.
 OFFSET, LENGTH, KEY_HASH, CHECKSUM = range(4)
 # In place of a length: the offset counts the shard's groups.
 IRREGULAR = -1
 
+_MAX_SAMPLES = 1 << 32
+_MAX_OFFSET = 1 << 62
 _MAGIC = b"fshardix"
-_FIELDS = struct.Struct("<8sI?xH5qII")
+_FIELDS = struct.Struct("<8sI??H5qII")
 _CRC = struct.Struct("<Q")
-_HEADER_SIZE = _FIELDS.size + _CRC.size
+HEADER_SIZE = _FIELDS.size + _CRC.size
 
 
 class BadIndex(Exception):
@@ -31,6 +31,7 @@ class Header(NamedTuple):
     """`probe` is a checksum of the tar headers at `first` and `last`, and of what follows `end`."""
 
     require_end: bool
+    compressed: bool
     columns: int
     samples: int
     shard_size: int
@@ -41,17 +42,21 @@ class Header(NamedTuple):
     table_crc: int = 0
 
 
-def write_index(path: str, header: Header, table: NDArray[np.int64]) -> None:
+def pack_index(header: Header, table: NDArray[np.int64]) -> bytes:
     body = np.ascontiguousarray(table, "<i8").reshape(-1).data
     fields = _FIELDS.pack(_MAGIC, VERSION, *header._replace(table_crc=zlib.crc32(body)))
-    with PendingFile(path) as stream:
-        stream.write(fields + _CRC.pack(zlib.crc32(fields)))
-        stream.write(body)
+    return b"".join([fields, _CRC.pack(zlib.crc32(fields)), body])
 
 
 def read_header(file: IO[bytes]) -> Header:
-    data = file.read(_HEADER_SIZE)
-    if len(data) < _HEADER_SIZE or not data.startswith(_MAGIC):
+    header = parse_header(file.read(HEADER_SIZE))
+    if file.seek(0, 2) != HEADER_SIZE + 8 * header.samples * header.columns:
+        raise BadIndex("is damaged")
+    return header
+
+
+def parse_header(data: bytes) -> Header:
+    if len(data) < HEADER_SIZE or not data.startswith(_MAGIC):
         raise BadIndex("is cut short, or not one of fastshard's")
     _, version, *values = _FIELDS.unpack_from(data)
     if version != VERSION:
@@ -61,7 +66,7 @@ def read_header(file: IO[bytes]) -> Header:
         _CRC.unpack_from(data, _FIELDS.size)[0] != zlib.crc32(data[: _FIELDS.size])
         or header.columns not in (CHECKSUM, CHECKSUM + 1)
         or not all(0 <= place <= header.shard_size for place in (header.first, header.last, header.end))
-        or file.seek(0, 2) != _HEADER_SIZE + 8 * header.samples * header.columns
+        or not 0 <= header.samples <= _MAX_SAMPLES
     ):
         raise BadIndex("is damaged")
     return header
@@ -69,7 +74,7 @@ def read_header(file: IO[bytes]) -> Header:
 
 def read_table(file: IO[bytes], header: Header) -> NDArray[np.int64]:
     """The rows, each known to lie inside the shard."""
-    file.seek(_HEADER_SIZE)
+    file.seek(HEADER_SIZE)
     body = file.read()
     if len(body) != 8 * header.samples * header.columns or zlib.crc32(body) != header.table_crc:
         raise BadIndex("is damaged")
@@ -78,7 +83,8 @@ def read_table(file: IO[bytes], header: Header) -> NDArray[np.int64]:
     if (lengths == IRREGULAR).all():
         sound = (offsets == np.arange(len(table))).all()
     else:
-        inside = (offsets >= 0) & (lengths > 0) & (lengths <= header.shard_size - offsets)
+        size = _MAX_OFFSET if header.compressed else header.shard_size
+        inside = (offsets >= 0) & (lengths > 0) & (lengths <= size - offsets)
         sound = inside.all() and (offsets[1:] >= (offsets + lengths)[:-1]).all()
     if not sound:
         raise BadIndex("is damaged")

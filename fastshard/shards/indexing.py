@@ -5,53 +5,87 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
+import tempfile
+from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from fastshard.errors import ShardError
+from fastshard.errors import ShardError, redacted
 from fastshard.shards._samples import SampleReader, checksum
-from fastshard.shards.fetch import OpenShards, require_seekable
+from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.indexfile import Header
+from fastshard.shards.indexfile import Header, pack_index, parse_header
+from fastshard.shards.remote import decompressed_copy
 from fastshard.shards.scan import in_threads, scan_headers
-from fastshard.shards.sidecars import write_sidecar
+from fastshard.shards.sidecars import TAIL, probe, sidecar_path
 from fastshard.storage.files import open_file, stamp_of
-from fastshard.storage.urls import Urls, expand_urls
+from fastshard.storage.publish import PendingFile
+from fastshard.storage.store import beside
+from fastshard.storage.streams import gopen, is_remote, is_stream
+from fastshard.storage.uploads import open_upload
+from fastshard.storage.urls import SIDECAR_SUFFIX, Urls, expand_urls
 from fastshard.tar._parser import Parser
 
 _BLOCK = 512
 
 
-def build_index(urls: Urls, *, require_end: bool = True) -> int:
+def build_index(urls: Urls, *, require_end: bool = True, storage_options: Mapping[str, Any] | None = None) -> int:
     """Reads each shard whole, writes `<shard>.fsidx` beside it, and returns the total number of samples.
 
         build_index("train-{000..007}.tar")
 
     A damaged shard raises, and gets no index. `require_end=False` accepts shards without tar's end marker.
     """
-    return sum(in_threads(functools.partial(index_shard, require_end=require_end), expand_urls(urls)))
+    index = functools.partial(index_shard, require_end=require_end, storage_options=storage_options)
+    return sum(in_threads(index, expand_urls(urls, storage_options)))
 
 
-def index_shard(url: str, require_end: bool = True) -> int:
-    require_seekable(url, "an index")
-    options = ReadOptions(require_end=require_end)
-    fd = open_file(url)
+def index_shard(url: str, require_end: bool = True, storage_options: Mapping[str, Any] | None = None) -> int:
+    if not is_remote(url):
+        index = index_bytes(url, require_end)
+        with PendingFile(sidecar_path(url)) as file:
+            file.write(index)
+    elif (name := beside(url, suffix=SIDECAR_SUFFIX)) is None:
+        raise ValueError(f"there is no place for an index beside {redacted(url)}; give its path or its unsigned URL")
+    else:
+        with tempfile.TemporaryFile() as copy, gopen(url, storage_options=storage_options) as source:
+            shutil.copyfileobj(source, copy, 1 << 20)
+            copy.flush()
+            index = _index_as(url, copy.fileno(), require_end)
+        with open_upload(name, storage_options) as upload:
+            upload.write(index)
+    return parse_header(index).samples
+
+
+def _index_as(url: str, fd: int, require_end: bool) -> bytes:
     try:
-        scan = scan_headers(fd, url, options)
+        return index_bytes(f"/dev/fd/{fd}", require_end)
+    except ShardError as error:
+        raise ShardError(url, error.offset, error.cause) from None
+
+
+def index_bytes(path: str, require_end: bool = True) -> bytes:
+    """The sidecar for a local file. A compressed one is described by the archive inside it."""
+    options = ReadOptions(require_end=require_end)
+    with open(open_file(path), "rb") as shard, contextlib.ExitStack() as opened:
+        fd, stamp, size = shard.fileno(), stamp_of(shard.fileno()), os.fstat(shard.fileno()).st_size
+        compressed = is_stream(path)
+        archive = opened.enter_context(decompressed_copy(path, options)).fileno() if compressed else fd
+        scan = scan_headers(archive, path, options)
         if scan.first_damage is not None:
             raise scan.first_damage
-        with contextlib.closing(OpenShards([url], options)) as shards:
-            reader = SampleReader(shards, SimpleNamespace(), None)
-            reader.start(scan.references(0).tobytes())
-            table = np.column_stack([scan.table, np.fromiter(map(checksum, reader), np.int64, len(scan.table))])
-        landmarks = _landmarks(Parser(fd, url, require_end))
-        if stamp_of(fd) != scan.stamp:
-            raise ShardError(url, 0, "the shard changed while it was being indexed. Index it again.")
-        write_sidecar(fd, url, Header(require_end, table.shape[1], len(table), os.fstat(fd).st_size, *landmarks), table)
-    finally:
-        os.close(fd)
-    return len(table)
+        shards = opened.enter_context(contextlib.closing(OpenShards([path], options, lambda _: os.dup(archive))))
+        reader = SampleReader(shards, SimpleNamespace(), None)
+        reader.start(scan.references(0).tobytes())
+        table = np.column_stack([scan.table, np.fromiter(map(checksum, reader), np.int64, len(scan.table))])
+        landmarks = (0, 0, max(0, size - TAIL)) if compressed else _landmarks(Parser(fd, path, require_end))
+        if stamp_of(fd) != stamp:
+            raise ShardError(path, 0, "the shard changed while it was being indexed. Index it again.")
+        header = Header(require_end, compressed, table.shape[1], len(table), size, *landmarks)
+        return pack_index(header._replace(probe=probe(fd, header)), table)
 
 
 def _landmarks(parser: Parser) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ REFERENCE_SIZE = REFERENCE_COLUMNS * 8
 # Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
 SMALL_SAMPLE = 16 << 10
 SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
+REMOTE_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -118,13 +119,13 @@ def scan_headers(fd: int, url: str, options: ReadOptions) -> Scan:
     return Scan(table.reshape(-1, KEY_HASH + 1), stamp, len(errors), first_damage=errors[0] if errors else None)
 
 
-def in_threads(function: Callable[[str], T], urls: Iterable[str]) -> Iterator[T]:
+def in_threads(function: Callable[[Any], T], urls: Iterable[Any], count: int = SCAN_THREADS) -> Iterator[T]:
     """`map`, a few shards at a time."""
     pending: deque[Future[T]] = deque()
-    with ThreadPoolExecutor(SCAN_THREADS, "fastshard-scan") as threads:
+    with ThreadPoolExecutor(count, "fastshard-scan") as threads:
         for url in urls:
             pending.append(threads.submit(function, url))
-            if len(pending) > SCAN_THREADS:
+            if len(pending) > count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

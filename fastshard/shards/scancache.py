@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.shards.indexfile import VERSION, BadIndex, Header, read_header, read_table, write_index
+from fastshard.shards.indexfile import VERSION, BadIndex, Header, pack_index, read_header, read_table
 from fastshard.storage.cache import SUFFIX, make_room
 from fastshard.storage.files import local_path
+from fastshard.storage.publish import PendingFile
 
 MAX_SIZE = 1 << 30
 MIN_SHARD_SIZE = 256 << 10  # a smaller shard is scanned as quickly as an entry is read
@@ -56,7 +57,8 @@ class CachedScan:
         folder = os.path.dirname(self._path)
         with contextlib.suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
-            write_index(self._path, Header(self._require_end, table.shape[1], len(table), self._size), table)
+            with PendingFile(self._path) as file:
+                file.write(pack_index(Header(self._require_end, False, table.shape[1], len(table), self._size), table))
             # The digest serves as a die, so that processes need share no counter.
             if int(self._digest, 16) % PRUNE_EVERY < table.nbytes + _PAGE:
                 make_room(Path(folder), MAX_SIZE)

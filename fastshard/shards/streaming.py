@@ -1,17 +1,14 @@
-"""Reads a shard from start to end, where it cannot be read by offset."""
+"""Groups the members of a tar stream, which cannot go back, into samples."""
 
 from __future__ import annotations
 
-import lzma
-import zlib
+import contextlib
 from collections.abc import Iterator
-from http.client import HTTPException
-from typing import IO, Any
+from typing import Any
 
 from fastshard.errors import ShardError
 from fastshard.shards._samples import split_name
 from fastshard.shards.grouping import ReadOptions, duplicate_field
-from fastshard.storage.streams import decompressed
 from fastshard.tar._parser import Parser
 from fastshard.tar.members import expand, members
 
@@ -19,13 +16,36 @@ from fastshard.tar.members import expand, members
 Run = tuple[str | None, int, list[tuple[str, str, bytes]]]
 
 
-def member_runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[Run | ShardError]:
-    """Yields each run once it is known to be whole, or the error that spoils it. Damage to the shard is raised."""
-    key, offset, problem = None, 0, None
-    run: list[tuple[str, str, bytes]] = []
-    parser = None
+class LinkError(ShardError):
+    """A link, whose target the stream has passed or not yet reached."""
+
+
+@contextlib.contextmanager
+def as_shard_error(url: str, parser: Parser | None = None) -> Iterator[None]:
+    """Says where reading failed. A shard that is missing or forbidden raises as a local one does."""
     try:
-        parser = Parser(decompressed(stream), url, options.require_end)
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except OSError as error:
+        cause = f"cannot read the shard: {str(error).rstrip('.')}. To skip the rest of it, pass a handler."
+        raise ShardError(url, 0 if parser is None else parser.offset, cause) from error
+
+
+def not_adjacent(url: str, offset: int, key: str) -> ShardError:
+    return ShardError(
+        url,
+        offset,
+        f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
+        "Repack the shard with 'tar --sort=name', or index it with 'fastshard index'.",
+    )
+
+
+def member_runs(parser: Parser, options: ReadOptions) -> Iterator[Run | ShardError]:
+    """Yields each run once it is known to be whole, or the error that spoils it. Damage to the shard is raised."""
+    url, key, offset, problem = parser.url, None, 0, None
+    run: list[tuple[str, str, bytes]] = []
+    with as_shard_error(url, parser):
         for member in members(parser):
             if (name := options.chosen_name(member.name)) is None:
                 continue
@@ -41,19 +61,17 @@ def member_runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[R
                 run.append((name, parts[1].lower(), expand(member, parser.read(), url)))
             else:
                 cause = f"{name!r} is a link, which a stream cannot follow. Repack with 'tar --hard-dereference -h'."
-                problem = ShardError(url, member.offset, cause)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, HTTPException) as error:
-        cause = f"cannot read the shard: {error}. Copy it again, or pass handler=fastshard.warn_and_continue."
-        raise ShardError(url, 0 if parser is None else parser.offset, cause) from error
+                problem = LinkError(url, member.offset, cause)
     if run or problem:
         yield problem or (key, offset, run)
 
 
-def stream_samples(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[dict[str, Any] | ShardError]:
+def stream_samples(parser: Parser, options: ReadOptions) -> Iterator[dict[str, Any] | ShardError]:
     """Yields each sample, or the error that spoils it."""
+    url = parser.url
     layouts: dict[tuple[str, ...], tuple[str, ...]] = {}
     seen: dict[str, tuple[str, ...]] = {}
-    for run in member_runs(stream, url, options):
+    for run in member_runs(parser, options):
         if isinstance(run, ShardError):
             yield run
             continue
@@ -69,11 +87,7 @@ def stream_samples(stream: IO[bytes], url: str, options: ReadOptions) -> Iterato
         else:
             fields = tuple(sample)[2:]
             if key in seen and set(fields).isdisjoint(seen[key]):
-                cause = (
-                    f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
-                    "Repack the shard with 'tar --sort=name', or read it as a local, uncompressed file."
-                )
-                yield ShardError(url, offset, cause)
+                yield not_adjacent(url, offset, key)
                 continue
             seen[key] = layouts.setdefault(fields, fields)
             yield sample

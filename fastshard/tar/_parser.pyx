@@ -1,5 +1,6 @@
 """Parses tar headers (v7, ustar, GNU, pax) from a file or a stream, without the GIL."""
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.errno cimport EINTR, ENOMEM, errno
@@ -153,9 +154,11 @@ cdef class Window:
         self.start = self.buffer.size = 0
 
     cdef int64_t _read_stream(self, char* target, int64_t size) except -1 with gil:
-        piece = bytes(self.stream.read(size))
-        size = min(len(piece), size)
-        memcpy(target, PyBytes_AS_STRING(piece), size)
+        cdef Py_buffer piece
+        PyObject_GetBuffer(self.stream.read(size), &piece, PyBUF_SIMPLE)
+        size = min(piece.len, size)
+        memcpy(target, piece.buf, size)
+        PyBuffer_Release(&piece)
         return size
 
     cdef int64_t _read(self, char* target, int64_t offset, int64_t size) except -1 nogil:
@@ -224,9 +227,12 @@ cdef class Window:
 
 
 cdef class Parser:
-    """Iterates over (kind, name, link) for the members of every archive in a file descriptor or a stream."""
+    """Iterates over (kind, name, link) for the members of every archive in a file descriptor or a stream.
 
-    def __cinit__(self, source, str url, bint require_end=True):
+    A stream's first byte is byte `start` of the shard.
+    """
+
+    def __cinit__(self, source, str url, bint require_end=True, int64_t start=0):
         self.url, self.require_end = url, require_end
         self.window = Window()
         self.window.readahead = HEADER_READ
@@ -235,6 +241,7 @@ cdef class Parser:
         else:
             self.window.aim(-1, INT64_MAX)
             self.window.stream = source
+        self.position = self.offset = self.window.start = start
 
     def __dealloc__(self):
         free(self.name.data)

@@ -1,0 +1,125 @@
+"""Reads samples from shards that are remote or compressed, using their indexes where they have them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastshard.errors import ShardError
+from fastshard.shards._samples import verify
+from fastshard.shards.grouping import ReadOptions, group_members, read_group
+from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET
+from fastshard.shards.sidecars import stream_index
+from fastshard.shards.streaming import LinkError, as_shard_error, not_adjacent, stream_samples
+from fastshard.storage.files import local_path
+from fastshard.storage.streams import is_remote, is_stream
+from fastshard.tar._parser import Parser
+
+Sample = dict[str, Any]
+Items = Iterator[Sample | Exception]
+Table = NDArray[np.int64]
+
+MAX_AHEAD = 64 << 20
+_COPY_SIZE = 1 << 20
+
+
+def open_samples(
+    url: str, options: ReadOptions, first: int = 0, stop: int | None = None, ahead: int = MAX_AHEAD
+) -> Items:
+    """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them."""
+    store = options.store
+    ranged = bool(first or stop is not None) and is_remote(url) and not store.caches(url)
+    stream = None if ranged or not is_stream(url) else store.open_shard(url, ahead=ahead)
+    header, table = stream_index(url, options, stream)
+    if not is_stream(url) or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
+        items = _from_copy(url, options, stream)
+    elif stream is None and header and table is not None and not header.compressed and first < len(table):
+        table, stop = table[first:], None if stop is None or stop >= len(table) else stop - first
+        start, end = int(table[0, OFFSET]), None if stop is None else int(table[stop, OFFSET])
+        stream, table = store.open_shard(url, start, end, ahead), table[:stop]
+        items = stream_samples(Parser(stream, url, options.require_end and end is None, start), options)
+        first, stop = 0, None
+    else:
+        stream = stream or store.open_shard(url, ahead=ahead)
+        items = _following_links(url, options, stream)
+    return _guarded(url, options, stream, items if table is None else _verified(url, items, table), first, stop)
+
+
+def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, first: int, stop: int | None) -> Items:
+    try:
+        with contextlib.closing(stream or io.BytesIO()):
+            yield from itertools.islice(items, first, stop)
+            if stop is not None and options.store.caches(url):
+                with contextlib.suppress(OSError, ValueError):
+                    while stream.read(_COPY_SIZE):  # only a whole shard is cached
+                        pass
+    except Exception as error:
+        options.store.discard(url)  # the download may have been the bad part
+        yield error
+
+
+def _verified(url: str, items: Items, table: Table) -> Items:
+    for row, item in itertools.zip_longest(table[:, [OFFSET, LENGTH, CHECKSUM]].tolist(), items):
+        if row is None or item is None:
+            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index' on it again.")
+        try:
+            if not isinstance(item, Exception):
+                verify(item, row[2], 0 if row[1] == IRREGULAR else row[0])
+        except ShardError as error:
+            item = error
+        yield item
+
+
+def _following_links(url: str, options: ReadOptions, stream: Any) -> Items:
+    """At the first link, fetches the shard again into a file, if it can be read twice."""
+    sizes: list[int] = []
+    for item in stream_samples(Parser(stream, url, options.require_end), options):
+        if type(item) is LinkError and url != "-" and (is_remote(url) or os.path.isfile(local_path(url))):
+            break
+        sizes.append(len(item) if type(item) is dict else 0)
+        yield item
+    else:
+        return
+    stream.close()
+    again = _from_copy(url, options, None)
+    for size, sample in zip(sizes, again):
+        if size and type(sample) is dict and len(sample) != size:
+            raise not_adjacent(url, 0, sample["__key__"])
+    yield from again
+
+
+def decompressed_copy(url: str, options: ReadOptions, stream: Any = None) -> IO[bytes]:
+    """The whole tar archive in an unnamed file."""
+    with contextlib.ExitStack() as on_failure, as_shard_error(url):
+        file = on_failure.enter_context(tempfile.TemporaryFile())
+        with contextlib.closing(stream or options.store.open_shard(url)) as source:
+            file.writelines(iter(lambda: source.read(_COPY_SIZE), b""))
+        file.flush()
+        on_failure.pop_all()
+    return file
+
+
+def _from_copy(url: str, options: ReadOptions, stream: Any) -> Items:
+    with decompressed_copy(url, options, stream) if is_stream(url) else open(local_path(url), "rb") as file:
+        for group in group_members(Parser(file.fileno(), url, options.require_end), options):
+            yield group.error or read_group(file.fileno(), url, group)
+
+
+def read_indexed(url: str, offset: int, length: int, checksum: int, options: ReadOptions) -> Sample:
+    """One sample, by a range request."""
+    with as_shard_error(url):
+        data = options.store.read(url, offset, offset + length)
+    parser = Parser(io.BytesIO(data + bytes(-length % 512 if len(data) == length else 0)), url, False, offset)
+    sample = next(stream_samples(parser, options), None)
+    if type(sample) is not dict:
+        raise ShardError(url, offset, "the shard does not match its index. Run 'fastshard index' on it again.")
+    verify(sample, checksum, offset)
+    return sample
