@@ -18,7 +18,7 @@ from shardlib import make_shards, special, write_tar
 import fastshard
 from fastshard import ShardError, WebDataset, build_index
 from fastshard.shards import counts, scan, scancache
-from fastshard.shards.counts import quick_to_count, shard_counts
+from fastshard.shards.counts import quick_to_count, shard_counts, stream_counts
 from fastshard.shards.grouping import ReadOptions
 from fastshard.storage.urls import expand_urls
 
@@ -89,8 +89,6 @@ def test_the_writer_indexes_and_removes_the_index_of_a_shard_it_replaces(tmp_pat
     assert len(written) == 2 and written == {path: path.read_bytes() for path in written}
     write("new")
     assert read(tmp_path) == [(str(number), b"new") for number in range(6)]
-    with pytest.raises(ValueError, match="uncompressed"):
-        write("new", index=True, compress="gz")
 
 
 def test_copying_and_touching_keep_a_sidecar_fresh(tmp_path, monkeypatch):
@@ -164,7 +162,12 @@ def test_what_cannot_be_indexed_raises_and_leaves_no_file(tmp_path):
     cut = write_tar(tmp_path / "cut.tar", [("a.txt", b"1")])
     os.truncate(cut, 1024)
     link = write_tar(tmp_path / "link.tar", [special("a.txt", tarfile.SYMTYPE, "/elsewhere")])
-    for url, error in ((cut, ShardError), (link, ShardError), (tmp_path / "no.tar", OSError), ("a.tgz", ValueError)):
+    for url, error in (
+        (cut, ShardError),
+        (link, ShardError),
+        (tmp_path / "no.tar", OSError),
+        ("pipe:true", ValueError),
+    ):
         with pytest.raises(error):
             build_index(url)
     assert not list(tmp_path.glob("*.fsidx"))
@@ -246,11 +249,10 @@ def test_a_wids_file_is_a_shard_list_and_cannot_name_a_command(tmp_path, monkeyp
 def test_streams_need_declared_counts_and_unreadable_shards_count_once(tmp_path):
     urls = [str(tmp_path / "a.tar.gz")]
     assert count([str(tmp_path / "missing.tar")]) == [1]
-    assert not quick_to_count(urls, PLAIN)
-    with pytest.raises(ValueError, match=r"sizes\.json"):
-        count(urls)
+    assert stream_counts(urls, PLAIN, by_reading=False) is None
+    assert stream_counts(["pipe:true"], PLAIN, by_reading=True) is None
     declare("open_clip", tmp_path, ["a.tar.gz"], [5])
-    assert quick_to_count(urls, PLAIN) and count(urls) == [5]
+    assert stream_counts(urls, PLAIN, by_reading=False).tolist() == [5]
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.errors import ShardError
 from fastshard.shards.declared import Folder, RemoteFolder, listed_count
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import MAX_AHEAD, open_samples
 from fastshard.shards.scan import REMOTE_THREADS, SCAN_THREADS, in_threads, scan_shard
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
+from fastshard.shards.streaming import ReadError
 from fastshard.storage.files import local_path
 from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote, is_stream
@@ -113,7 +113,7 @@ def _scanned(options: ReadOptions, url: str) -> int:
     count = 0
     for item in open_samples(url, options, ahead=MAX_AHEAD // SCAN_THREADS):
         # Damage counts as a row on every rank, but an outage would give this rank other counts than the rest.
-        if isinstance(item, ShardError) and is_remote(url) and isinstance(item.__cause__, OSError):
+        if isinstance(item, ReadError) and is_remote(url):
             raise item
         count += 1
     return count

@@ -20,6 +20,10 @@ class LinkError(ShardError):
     """A link, whose target the stream has passed or not yet reached."""
 
 
+class ReadError(ShardError):
+    """The shard's bytes did not arrive, or did not decompress."""
+
+
 @contextlib.contextmanager
 def as_shard_error(url: str, parser: Parser | None = None) -> Iterator[None]:
     """Says where reading failed. A shard that is missing or forbidden raises as a local one does."""
@@ -29,7 +33,8 @@ def as_shard_error(url: str, parser: Parser | None = None) -> Iterator[None]:
         raise
     except OSError as error:
         cause = f"cannot read the shard: {str(error).rstrip('.')}. To skip the rest of it, pass a handler."
-        raise ShardError(url, 0 if parser is None else parser.offset, cause) from error
+        # A printed cause could show the secrets in a URL.
+        raise ReadError(url, 0 if parser is None else parser.offset, cause) from None
 
 
 def not_adjacent(url: str, offset: int, key: str) -> ShardError:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Sequence
 
-from fastshard.errors import ShardError, redacted
-
-_SIZED_SHARDS, _PROBED_SHARDS, _PROBED_BYTES = 1024, 8, 1 << 16
+from fastshard.errors import ShardError
 
 
 def local_path(url: str) -> str:
@@ -38,18 +34,3 @@ def read_range(fd: int, offset: int, size: int, url: str) -> bytes:
             raise ShardError(url, offset, "the shard was shortened while it was being read. Copy it again.")
         offset += len(pieces[-1])
     return b"".join(pieces)
-
-
-def fingerprint_of(urls: Sequence[str], local: Sequence[str]) -> str:
-    """Tells datasets apart wherever they are stored: by the shards' names, the sizes of many and the start of a few."""
-    digest = hashlib.sha256(os.fsencode("/".join(os.path.basename(redacted(url)) for url in urls)))
-    sized = local[:: len(local) // _SIZED_SHARDS + 1]
-    for number, url in enumerate(sized):
-        try:
-            digest.update(b"%d " % os.path.getsize(local_path(url)))
-            if number % (len(sized) // _PROBED_SHARDS + 1) == 0:
-                with open(local_path(url), "rb") as shard:
-                    digest.update(shard.read(_PROBED_BYTES))
-        except OSError:
-            digest.update(b"unreadable")
-    return digest.hexdigest()[:16]
