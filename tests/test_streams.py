@@ -19,7 +19,7 @@ from torchvision import transforms as T
 import fastshard
 from fastshard import DataLoader, ShardDataset, ShardError, WebDataset, WorkerError
 from fastshard.shards import counts, spool
-from fastshard.shards.space import Space
+from fastshard.shards._space import Space
 
 COUNTS = [40, 300, 3, 40, 0, 17, 23]
 TOTAL = sum(COUNTS)
@@ -267,7 +267,7 @@ def test_space_follows_the_window_and_spills_to_disk(tmp_path, monkeypatch, work
 
 
 def test_space_never_overlaps_and_stays_near_what_is_in_use():
-    rng, space, held, peak = random.Random(0), Space(float("inf")), [], 0
+    rng, space, held, peak = random.Random(0), Space(1 << 50), [], 0
     for step in range(30_000):
         size = rng.randint(100, 200 + 20 * step)  # drifting sizes
         held.append((space.take(size), size))

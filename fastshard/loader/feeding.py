@@ -53,6 +53,8 @@ class Feeder:
     def blocks(self, epoch: Epoch, skip: int) -> Iterator[Block]:
         """No worker may still be reading an earlier plan."""
         if self._pool is None or not self._pool.close.alive:
+            if self._pool is not None:
+                self.spool.receipts[:] = 0  # a new writer counts its tickets from the start
             self._pool = Pool(self._context, 1, _Job(self._work, self.spool, rank_and_world()), "stream reader")
         pool = self._pool
         pool.abandon_replies()

@@ -81,6 +81,8 @@ class WebDataset(DataPipeline, FluidInterface):
             split=split,
             epoch_size=None if epoch_size is None else int(epoch_size),
         )
+        for url in source.urls[:1]:
+            source.options.store.load_driver(url)
         super().__init__(source)
         if seed is not None:
             self.seed = operator.index(seed)

@@ -43,7 +43,7 @@ def samples_of_chunks(
                 trace.repeated += chunk.repeated
                 trace.passes = max(trace.passes, chunk.passes)
                 if chunk.spool is not None:
-                    yield _keyed(chunk.spool.read(chunk.references), losses)
+                    yield _keyed(chunk.spool.read(chunk.references, urls), losses)
                 else:
                     shards.next_chunk(chunk.errors)
                     reader.start(chunk.references)

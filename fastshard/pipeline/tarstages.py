@@ -11,8 +11,8 @@ from fastshard.pipeline.handlers import DRAWS_PER_PASS, HOPELESS_PASSES, Handler
 from fastshard.pipeline.reading import samples_of_shards
 from fastshard.pipeline.stage import Stage
 from fastshard.shards._samples import split_name
+from fastshard.shards._streaming import as_shard_error, member_runs
 from fastshard.shards.grouping import ReadOptions, duplicate_field
-from fastshard.shards.streaming import Run, as_shard_error, member_runs
 from fastshard.storage.store import Store
 from fastshard.storage.streams import decompressed, gopen
 from fastshard.tar._parser import Parser
@@ -59,7 +59,7 @@ def url_opener(data: Iterable[Sample], handler: Handler = reraise_exception, **k
         yield {**entry, "stream": stream}
 
 
-def _runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[Run | ShardError]:
+def _runs(stream: IO[bytes], url: str, options: ReadOptions) -> Iterator[Any]:
     with as_shard_error(url):
         parser = Parser(decompressed(stream), url, options.require_end)
     yield from member_runs(parser, options)

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fastshard.shards._streaming import ReadError
 from fastshard.shards.declared import Folder, RemoteFolder, listed_count
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import MAX_AHEAD, open_samples
 from fastshard.shards.scan import REMOTE_THREADS, SCAN_THREADS, in_threads, scan_shard
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
-from fastshard.shards.streaming import ReadError
 from fastshard.storage.files import local_path
 from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote, is_stream

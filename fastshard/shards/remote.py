@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
 from fastshard.shards._samples import verify
+from fastshard.shards._streaming import LinkError, as_shard_error, not_adjacent, stream_samples
 from fastshard.shards.grouping import ReadOptions, group_members, read_group
 from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET
 from fastshard.shards.sidecars import stream_index
-from fastshard.shards.streaming import LinkError, as_shard_error, not_adjacent, stream_samples
 from fastshard.storage.files import local_path
 from fastshard.storage.streams import is_remote, is_stream
 from fastshard.tar._parser import Parser

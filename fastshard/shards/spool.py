@@ -7,13 +7,12 @@ that ticket into the shared receipts. A new writer may start only when nobody re
 from __future__ import annotations
 
 import contextlib
-import math
 import mmap
 import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any
 
@@ -21,8 +20,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
+from fastshard.shards._records import pieces_of, read_record, write_record
+from fastshard.shards._space import Space
 from fastshard.shards.scan import REFERENCE_COLUMNS, references
-from fastshard.shards.space import Space
 from fastshard.storage.files import read_range
 
 Table = NDArray[np.int64]
@@ -32,7 +32,8 @@ MEMORY_BOUND = 512 << 20
 _ON_DISK = 1 << 62  # added to an offset
 _RECEIPTS = 1 << 18  # far more than the samples on their way to workers; an overwritten receipt only wastes space
 _RECORDS_START = 8 * _RECEIPTS
-_OFFSET, _LENGTH, _TICKET = 1, 2, 3  # columns of a reference
+_MADV_POPULATE_WRITE, _POPULATED = 23, 256 << 10  # Linux 5.14
+_OFFSET, _TICKET = 1, 3  # columns of a reference
 # References are handed on in blocks, all of whose samples must be here first.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 4 << 20, 1024
 _PIECE_BYTES, _PIECE_SAMPLES = 128 << 10, 128
@@ -49,24 +50,27 @@ class Spool:
     def __init__(self, files: list[int] | None = None) -> None:
         if files is None:
             files = [os.memfd_create("fastshard-spool") if hasattr(os, "memfd_create") else _unnamed_file()]
-            os.ftruncate(files[0], _RECORDS_START)
+            os.ftruncate(files[0], _RECORDS_START + MEMORY_BOUND)
             with contextlib.suppress(OSError):  # most runs never spill
                 files.append(_unnamed_file())
         self.files = files
+        self.next_ticket = 1  # in the writing process
         for fd in files:
             weakref.finalize(self, os.close, fd).atexit = False
-        self.receipts = np.frombuffer(mmap.mmap(files[0], _RECORDS_START), np.int64)
+        self.memory = mmap.mmap(files[0], 0)
+        self.receipts = np.frombuffer(self.memory, np.int64, _RECEIPTS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, ([reduction.DupFd(fd) for fd in self.files],)
 
-    def place(self, offset: int) -> tuple[int, int]:
-        return (self.files[0], _RECORDS_START + offset) if offset < _ON_DISK else (self.files[1], offset - _ON_DISK)
-
-    def read(self, lent: bytes) -> Iterator[Sample | Exception]:
+    def read(self, lent: bytes, urls: Sequence[str]) -> Iterator[Sample | Exception]:
         rows = np.frombuffer(lent, np.int64).reshape(-1, REFERENCE_COLUMNS)
-        for offset, length in rows[:, _OFFSET:_TICKET].tolist():
-            yield pickle.loads(read_range(*self.place(offset), length, "the spool"))
+        for shard, offset, length in rows[:, :_TICKET].tolist():
+            if offset < _ON_DISK:
+                yield read_record(self.memory, _RECORDS_START + offset, length, urls[shard])
+            else:
+                record = read_range(self.files[1], offset - _ON_DISK, length, "the spool")
+                yield read_record(record, 0, length, urls[shard])
         self.receipts[rows[:, _TICKET] % _RECEIPTS] = rows[:, _TICKET]
 
 
@@ -77,9 +81,9 @@ def _inherited(descriptors: list[Any]) -> Spool:
 class SpoolWriter:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._memory, self._disk = Space(MEMORY_BOUND), Space(math.inf if len(spool.files) > 1 else 0)
+        self._memory, self._disk = Space(MEMORY_BOUND), Space(_ON_DISK if len(spool.files) > 1 else 0)
         self._lent = np.empty((0, REFERENCE_COLUMNS), np.int64)
-        self._ticket = int(spool.receipts.max()) + 1
+        self._populated = 0
         self._mean_size = float(_BLOCK_BYTES)
 
     def block_size(self) -> int:
@@ -87,24 +91,31 @@ class SpoolWriter:
 
     def put(self, item: Sample | Exception) -> tuple[int, int]:
         """Returns the record's offset and length."""
-        record = pickle.dumps(item, 5)
-        length = len(record)
+        pieces, length = pieces_of(item)
         self._mean_size += (length - self._mean_size) / 16
+        if (offset := self._memory.take(length)) is None:
+            return self._spill(pieces, length), length
+        if offset + length > self._populated:
+            start, self._populated = self._populated, (offset + length) // _POPULATED * _POPULATED + _POPULATED
+            with contextlib.suppress(OSError):  # one call costs less than a fault for each page
+                self._spool.memory.madvise(_MADV_POPULATE_WRITE, _RECORDS_START + start, self._populated - start)
+        write_record(pieces, self._spool.memory, _RECORDS_START + offset)
+        return offset, length
+
+    def _spill(self, pieces: list[bytes], length: int) -> int:
+        write_record(pieces, record := bytearray(length), 0)
         try:
-            if (offset := self._memory.take(length)) is None:
-                if (offset := self._disk.take(length)) is None:
-                    raise OSError("there is no temporary folder")
-                offset += _ON_DISK
-            fd, start = self._spool.place(offset)
-            written = os.pwrite(fd, record, start)
+            if (offset := self._disk.take(length)) is None:
+                raise OSError("there is no temporary folder")
+            written = 0
             while written < length:
-                written += os.pwrite(fd, memoryview(record)[written:], start + written)
+                written += os.pwrite(self._spool.files[1], memoryview(record)[written:], offset + written)
         except OSError as error:
             raise OSError(
                 f"cannot hold the shuffle window of streamed shards: {error}. What passes {MEMORY_BOUND >> 20} MiB "
                 "goes to TMPDIR; make room there, point it at a larger disk, or shuffle fewer samples."
             ) from error
-        return offset, length
+        return _ON_DISK + offset
 
     def free(self, offset: int, length: int) -> None:
         if offset < _ON_DISK:
@@ -121,8 +132,8 @@ class SpoolWriter:
         tickets = self._lent[:, _TICKET]
         read = self._spool.receipts[tickets % _RECEIPTS] == tickets
         self.drop(self._lent[read])
-        rows[:, _TICKET] = np.arange(self._ticket, self._ticket + len(rows))
-        self._ticket += len(rows)
+        rows[:, _TICKET] = self._spool.next_ticket + np.arange(len(rows))
+        self._spool.next_ticket += len(rows)
         self._lent = np.concatenate([self._lent[~read], rows])
 
 

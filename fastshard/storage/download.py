@@ -128,10 +128,12 @@ class Download:
 
     def _claim(self, needed: bool = False) -> None:
         with self._lock:
-            largest = min(NEAR_PART, self._end // 4) if self._origin in _near else min(FAR_PART, self._end // 16)
+            near = self._origin in _near
+            largest = min(NEAR_PART, self._end // 4) if near else min(FAR_PART, self._end // 16)
             size = max(min(largest, self._window // 3) // PIECE, 1) * PIECE
+            window = min(self._window, 2 * size) if near else self._window
             while (stop := min(self._claimed + size, self._end)) > self._claimed:
-                if stop - self._position > self._window and (self._parts or not needed):
+                if stop - self._position > window and (self._parts or not needed):
                     break
                 self._start_part(self._claimed, stop)
                 self._claimed = stop

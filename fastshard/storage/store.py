@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -23,7 +24,7 @@ from fastshard.storage.local import file_range, read_local, read_sequential
 from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
 from fastshard.storage.retry import Cancel, retried
 from fastshard.storage.streams import has_ranges, is_remote
-from fastshard.storage.urls import is_http
+from fastshard.storage.urls import is_http, scheme_of
 
 __all__ = ["Store", "Stream", "beside", "has_ranges"]
 
@@ -46,6 +47,14 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store(storage_options={dict.fromkeys(self.storage_options, ...)}, cache={self._cache})"
+
+    def load_driver(self, url: str) -> None:
+        """Imports what reads `url`, so that the processes forked for each epoch need not. It contacts nobody."""
+        if is_http(url):
+            importlib.import_module("fastshard.storage.http")
+        elif is_remote(url) and has_ranges(url):
+            with contextlib.suppress(ImportError, ValueError):  # reading reports them
+                importlib.import_module("fsspec").get_filesystem_class(scheme_of(url))
 
     def open_shard(self, url: str, start: int = 0, stop: int | None = None, ahead: int = 64 << 20) -> Stream:
         """Starts to fetch and decompress a shard. After the first `read` it stays up to `ahead` bytes ahead."""

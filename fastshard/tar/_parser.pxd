@@ -44,6 +44,7 @@ cdef class Parser:
     cdef bint require_end
     cdef int64_t position
     cdef int64_t small_run
+    cdef Text global_name  # a pax global header's path, which names all later members
 
     # The current member.
     cdef Kind kind

@@ -220,8 +220,11 @@ cdef class Window:
         target = PyBytes_AS_STRING(data)
         if done:
             memcpy(target, self.buffer.data + offset - self.start, done)
-        with nogil:
+        if self.fd < 0:  # handing the GIL to a stream's threads and back would cost more than the copy
             count = self._read(target + done, offset + done, size - done)
+        else:
+            with nogil:
+                count = self._read(target + done, offset + done, size - done)
         self.start, self.buffer.size = offset + done + count, 0
         return data if done + count == size else None
 
@@ -246,6 +249,7 @@ cdef class Parser:
     def __dealloc__(self):
         free(self.name.data)
         free(self.link.data)
+        free(self.global_name.data)
 
     def __iter__(self):
         return self
@@ -406,10 +410,14 @@ cdef class Parser:
                 self._read_pax(header, size, &pax_size)
             at += padded(size)
             if flag == c'g':
+                if self.name.size:
+                    assign(&self.global_name, self.name.data, self.name.size)
                 self.kind, self.data_offset, self.size, self.position = GLOBAL_HEADER, at - padded(size), size, at
                 return 1
 
-        if self.name.size == 0:
+        if self.global_name.size and at - self.offset == BLOCK:
+            assign(&self.name, self.global_name.data, self.global_name.size)
+        elif self.name.size == 0:
             # Only POSIX headers have a prefix; GNU keeps times in its place.
             if header[345] and memcmp(header + 257, b"ustar\0", 6) == 0:
                 append(&self.name, header + 345, terminated(header + 345, 155))

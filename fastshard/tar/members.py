@@ -27,18 +27,13 @@ class Member(NamedTuple):
 
 def members(parser: Parser) -> Iterator[Member]:
     """Yields each file and link while `parser` stands on it."""
-    global_name = ""
     for kind, name, link in parser:
-        if kind == "global":
-            global_name = name or global_name
-        elif kind != "other":
+        if kind not in ("global", "other"):
             target = None
             if kind == "hardlink":
                 target = posixpath.normpath(link)
             elif kind == "symlink":
                 target = posixpath.normpath(posixpath.join(posixpath.dirname(name), link))
-            if global_name and parser.data_offset - parser.offset == tarfile.BLOCKSIZE:
-                name = global_name
             yield Member(name, parser.offset, parser.data_offset, parser.size, kind == "sparse", target)
 
 

@@ -1,0 +1,116 @@
+"""Groups the members of a tar stream, which cannot go back, into samples."""
+
+from fastshard.shards._samples cimport key_size
+from fastshard.tar._parser cimport GLOBAL_HEADER, OTHER, REGULAR, SPARSE, Parser, decode_name
+
+import contextlib
+
+from fastshard.errors import ShardError
+from fastshard.shards.grouping import duplicate_field
+from fastshard.tar.members import Member, expand
+
+
+class LinkError(ShardError):
+    """A link, whose target the stream has passed or not yet reached."""
+
+
+class ReadError(ShardError):
+    """The shard's bytes did not arrive, or did not decompress."""
+
+
+@contextlib.contextmanager
+def as_shard_error(url, parser=None):
+    """Says where reading failed. A shard that is missing or forbidden raises as a local one does."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except OSError as error:
+        cause = f"cannot read the shard: {str(error).rstrip('.')}. To skip the rest of it, pass a handler."
+        # A printed cause could show the secrets in a URL.
+        raise ReadError(url, 0 if parser is None else parser.offset, cause) from None
+
+
+def not_adjacent(url, offset, key):
+    return ShardError(
+        url,
+        offset,
+        f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
+        "Repack the shard with 'tar --sort=name', or index it with 'fastshard index'.",
+    )
+
+
+cdef bytes content(Parser parser, str name):
+    if parser.kind == REGULAR:
+        return parser.content()
+    return expand(Member(name, parser.offset, parser.data_offset, parser.size, True, None), parser.content(), parser.url)
+
+
+def member_runs(Parser parser, options):
+    """Yields each run once it is known to be whole, or the error that spoils it. Damage to the shard is raised.
+
+    A run is one key's adjacent members: the key (None for a file that is no part of a sample), the offset, and a list
+    of (name, field, data).
+    """
+    cdef bint takes_all = options.takes_all, is_link
+    cdef bytes raw
+    cdef str name, found
+    cdef list run = []
+    cdef Py_ssize_t size
+    key, offset, problem = None, 0, None
+    with as_shard_error(parser.url, parser):
+        while parser.advance():
+            if parser.kind == OTHER or parser.kind == GLOBAL_HEADER:
+                continue
+            is_link = parser.kind != REGULAR and parser.kind != SPARSE
+            raw = parser.name.data[:parser.name.size]
+            name = decode_name(raw, len(raw))
+            if not takes_all:
+                if (chosen := options.chosen_name(name)) is None:
+                    continue
+                name = str(chosen)
+                raw = name.encode("utf-8", "surrogateescape")
+            size = key_size(raw, len(raw))
+            if size == 0:
+                if not is_link and not name.startswith("__") and not name.rpartition("/")[2].startswith("."):
+                    yield None, parser.offset, [(name, "", content(parser, name))]
+                continue
+            found = decode_name(raw, size)
+            if found != key:
+                if run or problem:
+                    yield problem or (key, offset, run)
+                key, offset, run, problem = found, parser.offset, [], None
+            if is_link:
+                cause = f"{name!r} is a link, which a stream cannot follow. Repack with 'tar --hard-dereference -h'."
+                problem = LinkError(parser.url, parser.offset, cause)
+            else:
+                run.append((name, name[len(found) + 1:].lower(), content(parser, name)))
+    if run or problem:
+        yield problem or (key, offset, run)
+
+
+def stream_samples(Parser parser, options):
+    """Yields each sample, or the error that spoils it."""
+    cdef dict sample, layouts = {}, seen = {}
+    cdef list files
+    url = parser.url
+    for run in member_runs(parser, options):
+        if type(run) is not tuple:
+            yield run
+            continue
+        key, offset, files = run
+        if key is None:
+            continue
+        sample = {"__key__": key, "__url__": url}
+        for _, field, data in files:
+            if field in sample:
+                yield duplicate_field(url, offset, key, field)
+                break
+            sample[field] = data
+        else:
+            fields = tuple(sample)
+            if key in seen and set(fields[2:]).isdisjoint(seen[key]):
+                yield not_adjacent(url, offset, key)
+                continue
+            seen[key] = layouts.setdefault(fields, fields)
+            yield sample
