@@ -43,7 +43,8 @@ def not_adjacent(url, offset, key):
 cdef bytes content(Parser parser, str name):
     if parser.kind == REGULAR:
         return parser.content()
-    return expand(Member(name, parser.offset, parser.data_offset, parser.size, True, None), parser.content(), parser.url)
+    member = Member(name, parser.offset, parser.data_offset, parser.size, True, None)
+    return expand(member, parser.content(), parser.url)
 
 
 def member_runs(Parser parser, options):
