@@ -30,6 +30,7 @@ cdef class HeaderWriter:
     """Makes the headers of regular files that share an owner, a mode and a time."""
 
     cdef unsigned char shared[BLOCK]
+    cdef bytes owner_records
 
     def __init__(self, str user, str group, mode, mtime):
         if not 0 <= mode <= 0o7777:
@@ -46,6 +47,9 @@ cdef class HeaderWriter:
         memcpy(self.shared + MAGIC, b"ustar\x0000", 8)
         put_owner(self.shared + USER, user)
         put_owner(self.shared + GROUP, group)
+        # Only a pax record is known to be UTF-8.
+        owners = [(b"uname", user), (b"gname", group)]
+        self.owner_records = b"".join([pax_record(word, name.encode()) for word, name in owners if not name.isascii()])
 
     def members(self, str key not None, list fields not None, contents):
         """Returns the members `key.field` holding `contents[field]`, as pieces to write in turn, and their data size.
@@ -74,6 +78,8 @@ cdef class HeaderWriter:
             records = pax_record(b"hdrcharset", b"BINARY")
         if records or len(encoded) > NAME_LENGTH or len(encoded) != len(name):
             records += pax_record(b"path", encoded)
+        if self.owner_records:
+            records += self.owner_records
         if size >= OCTAL_LIMIT:
             records += pax_record(b"size", str(size).encode("ascii"))
             size = 0
