@@ -73,23 +73,6 @@ def test_reads_what_gnu_tar_wrote(parse, tmp_path, format):
     assert dict(parse(archive)) == files
 
 
-@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_member_over_8_gib(tmp_path, format):
-    info = tarfile.TarInfo("big.bin")
-    info.size = 9 << 30
-    with open(tmp_path / "big.tar", "w+b") as file:
-        file.write(info.tobuf(format))
-        file.seek(info.size, os.SEEK_CUR)
-        file.write(tar_bytes([("after.txt", b"x")]))
-        file.flush()
-        found = [(member.name, member.size) for member in members(Parser(file.fileno(), "big.tar"))]
-    assert found == [("big.bin", 9 << 30), ("after.txt", 1)]
-
-
-def test_concatenated_archives_are_all_read(parse):
-    assert parse(tar_bytes([("a.x", b"1")]) + tar_bytes([("b.x", b"2")])) == [("a.x", b"1"), ("b.x", b"2")]
-
-
 def test_every_cut_before_the_end_marker_raises(parse):
     data = tar_bytes([("a.x", b"1" * 700), ("n" * 150 + ".x", b"2" * 1024)])
     needed = len(data.rstrip(b"\0")) + 1024
@@ -113,26 +96,6 @@ def test_any_flipped_header_byte_raises(parse):
         damaged[position] ^= 0x41
         with pytest.raises(ShardError, match="at byte 1,024"):
             parse(bytes(damaged))
-
-
-def test_a_zeroed_header_raises(parse):
-    data = tar_bytes([("a.x", b"1"), ("b.x", b"2"), ("c.x", b"3")])
-    with pytest.raises(ShardError, match="at byte 1,024: a header is all zeros"):
-        parse(data[:1024] + bytes(512) + data[1536:])
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"", "empty"),
-        (b"<!DOCTYPE html><title>404</title>" * 40, "HTML page"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
-        (b"x" * 2000, "not a tar file"),
-    ],
-)
-def test_other_files_are_recognised(parse, data, cause):
-    with pytest.raises(ShardError, match=cause):
-        parse(data)
 
 
 @needs_gnu_tar

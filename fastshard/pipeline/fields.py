@@ -28,9 +28,12 @@ def missing_field(sample: Mapping[str, Any], names: Sequence[str]) -> str:
     present = [field for field in sample if not str(field).startswith("__")]
     message = f"{describe_sample(sample)} has no field {' or '.join(map(repr, names))}; its fields are {present}."
     for field in map(str, present):
-        if field.endswith(tuple(f".{name}" for name in names)):
-            return f"{message} A key ends at the first dot of the file name, so the rest became part of {field!r}."
-    return message
+        if field.endswith(tuple(f".{str(name).lstrip('.')}" for name in names)):
+            return (
+                f"{message} A key ends at the first dot of the file name, so the rest became part of {field!r}. "
+                "Replace the other dots with WebDataset's rename_files."
+            )
+    return f"{message} Name one of those, or drop such samples with select()."
 
 
 def getfirst(a: Mapping[str, Any], keys: FieldSpec, default: Any = None, missing_is_error: bool = True) -> Any:

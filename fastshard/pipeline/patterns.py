@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from typing import IO, Any
 
 from fastshard.codecs import default_decoder
-from fastshard.pipeline.fields import FieldSpec, Function, alternatives, describe_sample
+from fastshard.pipeline.fields import FieldSpec, Function, alternatives, describe_sample, missing_field
 from fastshard.pipeline.stage import SampleStage
 
 
@@ -35,7 +35,9 @@ class ExtractKeys(SampleStage):
             values = []
             for patterns in self.patterns:
                 found = [field for field in sample if _matches(field, patterns)]
-                if (not found and not self.ignore_missing) or (len(found) > 1 and self.duplicate_is_error):
+                if not found and not self.ignore_missing:
+                    raise ValueError(missing_field(sample, patterns))
+                if len(found) > 1 and self.duplicate_is_error:
                     raise ValueError(
                         f"{';'.join(patterns)!r} must match one field of {describe_sample(sample)}, "
                         f"but matches {len(found)} of {list(sample)}"
@@ -80,7 +82,7 @@ class RenameKeys(SampleStage):
                 elif self.keep_unselected:
                     result[field] = value
             if unmatched and self.must_match:
-                raise ValueError(f"{sorted(unmatched)} match none of {list(sample)} in {describe_sample(sample)}")
+                raise ValueError(missing_field(sample, sorted(unmatched)))
             return result
 
         return apply

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import IO, Any
 
@@ -11,7 +13,7 @@ from fastshard.pipeline.handlers import DRAWS_PER_PASS, HOPELESS_PASSES, Handler
 from fastshard.pipeline.reading import samples_of_shards
 from fastshard.pipeline.stage import Stage
 from fastshard.shards._samples import split_name
-from fastshard.shards._streaming import as_shard_error, member_runs
+from fastshard.shards._streaming import SeenKeys, as_shard_error, member_runs, not_adjacent
 from fastshard.shards.grouping import ReadOptions, duplicate_field
 from fastshard.storage.store import Store
 from fastshard.storage.streams import decompressed, gopen
@@ -99,28 +101,37 @@ def group_by_keys(
     suffixes: Container[str] | None = None,
     handler: Handler = reraise_exception,
 ) -> Iterator[Sample]:
-    """Joins adjacent files with one key, from one shard, into a sample."""
+    """Joins adjacent files with one key, from one shard, into a sample. A split key loses the rest of its shard."""
 
-    def grouped() -> Iterator[Sample | ShardError]:
-        sample: Sample = {}
-        problem = None
+    def named() -> Iterator[tuple[Any, str, Sample]]:
         for file in data:
             key, field = keys(file["fname"]) if file else (None, "")
-            if file and key is None:
-                continue
-            if sample and (key, file.get("__url__")) != (sample["__key__"], sample["__url__"]):
-                yield problem or sample
-                sample, problem = {}, None
-            if not file:
-                continue
-            sample = sample or {"__key__": key, "__url__": file.get("__url__")}
-            field = field.lower() if lcase else field
+            if key is not None or not file:  # an empty entry marks a shard's end
+                yield key, field.lower() if lcase else field, file
+
+    def grouped() -> Iterator[Sample | ShardError]:
+        for url, entries in itertools.groupby(named(), lambda entry: entry[2].get("__url__")):
+            start = None
+            for key, run in itertools.groupby(entries, operator.itemgetter(0)):
+                if key is None:
+                    continue
+                sample, fields = joined(url, key, run)
+                if start in (None, (key, fields)):  # an endless list can give one shard twice running
+                    start, seen, split = (key, fields), SeenKeys(), False
+                if split:
+                    continue
+                split = seen.is_split(key, fields)
+                yield not_adjacent(url, 0, key) if split else sample
+
+    def joined(url: Any, key: Any, run: Iterable[tuple[Any, str, Sample]]) -> tuple[Any, tuple[str, ...]]:
+        sample, fields = {"__key__": key, "__url__": url}, []
+        for _, field, file in run:
+            fields.append(field)
             if field in sample:
-                problem = duplicate_field(sample["__url__"], 0, str(key), field)
-            elif suffixes is None or field in suffixes:
+                return duplicate_field(url, 0, str(key), field), tuple(fields)
+            if suffixes is None or field in suffixes:
                 sample[field] = file["data"]
-        if sample:
-            yield problem or sample
+        return sample, tuple(fields)
 
     return Losses(handler).surviving(grouped(), upstream=True)
 

@@ -7,6 +7,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcmp
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from fastshard.tar._parser cimport (
     GLOBAL_HEADER,
@@ -45,6 +46,8 @@ cdef enum:
     # Whoever reads across a multiple of this step asks the kernel for a later stretch, so disks stream.
     STEP_BITS = 20
     STEPS_AHEAD = 4
+    # A chunk can take minutes to consume, and asking about the file for each sample would slow small ones.
+    RECHECK_MS = 10
 
 cdef struct Reference:
     int64_t shard
@@ -190,7 +193,8 @@ def find_samples(Parser parser):
 cdef class SampleReader:
     """Iterates over the samples of the references last given to `start`, leaving each one's key in `trace.key`.
 
-    `shards.open(shard, stamp)` gives (fd, url). `shards.read_irregular` takes references of negative length.
+    `shards.open(shard, stamp)` gives (fd, url), and after `shards.recheck()` looks for changes again.
+    `shards.read_irregular` takes references of negative length.
     `survive(error)` raises, or says whether to go on with the next sample; without one, errors are raised.
     `read_ahead=False` is for references in no order.
     """
@@ -201,7 +205,7 @@ cdef class SampleReader:
     cdef Parser parser
     cdef bytes references
     cdef Py_ssize_t next, count
-    cdef int64_t shard
+    cdef int64_t shard, checked_at
     cdef list raw_fields, fields
 
     def __cinit__(self, shards, trace, survive, bint read_ahead=True):
@@ -238,6 +242,12 @@ cdef class SampleReader:
         raise StopIteration
 
     cdef dict _read(self, const Reference* reference):
+        cdef timespec clock
+        clock_gettime(CLOCK_MONOTONIC, &clock)
+        cdef int64_t now = <int64_t> clock.tv_sec * 1000 + clock.tv_nsec // 1000000
+        if now - self.checked_at >= RECHECK_MS:
+            self.checked_at, self.shard = now, -1
+            self.shards.recheck()
         if reference.length < 0:
             self.shard = -1
             sample = self.shards.read_irregular(reference.shard, reference.offset, reference.length, reference.stamp)

@@ -7,6 +7,7 @@ import contextlib
 
 from fastshard.errors import ShardError
 from fastshard.shards.grouping import duplicate_field
+from fastshard.storage.compression import Damaged
 from fastshard.tar.members import Member, expand
 
 
@@ -15,7 +16,7 @@ class LinkError(ShardError):
 
 
 class ReadError(ShardError):
-    """The shard's bytes did not arrive, or did not decompress."""
+    """The shard's bytes did not arrive."""
 
 
 @contextlib.contextmanager
@@ -28,7 +29,8 @@ def as_shard_error(url, parser=None):
     except OSError as error:
         cause = f"cannot read the shard: {str(error).rstrip('.')}. To skip the rest of it, pass a handler."
         # A printed cause could show the secrets in a URL.
-        raise ReadError(url, 0 if parser is None else parser.offset, cause) from None
+        kind = ShardError if isinstance(error, Damaged) else ReadError
+        raise kind(url, 0 if parser is None else parser.offset, cause) from None
 
 
 def not_adjacent(url, offset, key):
@@ -38,6 +40,21 @@ def not_adjacent(url, offset, key):
         f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
         "Repack the shard with 'tar --sort=name', or index it with 'fastshard index'.",
     )
+
+
+cdef class SeenKeys:
+    """The fields that each key of one shard last had."""
+
+    cdef dict fields, layouts
+
+    def __cinit__(self):
+        self.fields, self.layouts = {}, {}
+
+    cpdef bint is_split(self, key, tuple fields) except -1:
+        """Notes a run of members, and says whether it belongs to an earlier one."""
+        earlier = self.fields.get(key)
+        self.fields[key] = self.layouts.setdefault(fields, fields)
+        return earlier is not None and set(fields).isdisjoint(earlier)
 
 
 cdef bytes content(Parser parser, str name):
@@ -91,8 +108,9 @@ def member_runs(Parser parser, options):
 
 
 def stream_samples(Parser parser, options):
-    """Yields each sample, or the error that spoils it."""
-    cdef dict sample, layouts = {}, seen = {}
+    """Yields each sample, or the error that spoils it. A split key is raised, since any later sample may be partial."""
+    cdef dict sample
+    cdef SeenKeys seen = SeenKeys()
     cdef list files
     url = parser.url
     for run in member_runs(parser, options):
@@ -109,9 +127,6 @@ def stream_samples(Parser parser, options):
                 break
             sample[field] = data
         else:
-            fields = tuple(sample)
-            if key in seen and set(fields[2:]).isdisjoint(seen[key]):
-                yield not_adjacent(url, offset, key)
-                continue
-            seen[key] = layouts.setdefault(fields, fields)
+            if seen.is_split(key, tuple(sample)[2:]):
+                raise not_adjacent(url, offset, key)
             yield sample

@@ -9,7 +9,7 @@ from typing import Any
 from fastshard.errors import ShardError
 from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
 from fastshard.shards.scan import UNREADABLE
-from fastshard.storage.files import open_file, stamp_of
+from fastshard.storage.files import changed, open_file, stamp_of
 from fastshard.tar._parser import Parser
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
@@ -30,6 +30,9 @@ class OpenShards:
     def next_chunk(self, errors: Mapping[int, Exception]) -> None:
         """Has each shard checked anew. `errors` holds what the scans of this chunk's shards raised."""
         self._errors = errors
+        self.recheck()
+
+    def recheck(self) -> None:
         self._checked.clear()
 
     def open(self, shard: int, stamp: int) -> tuple[int, str]:
@@ -38,12 +41,11 @@ class OpenShards:
         url = self._urls[shard]
         if shard not in self._open and len(self._open) >= MAX_OPEN:
             self._forget(next(iter(self._open)))
+        by_name = shard in self._open and self._opener is open_file
         entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (self._opener(url), url)
-        if stamp_of(entry[0]) != stamp:
+        if stamp_of(entry[0], url if by_name else None) != stamp:
             self._forget(shard)
-            raise ShardError(
-                url, 0, "the shard was changed or replaced while it was being read. Start the epoch again."
-            )
+            raise changed(url)
         self._checked[shard] = entry
         return entry
 

@@ -43,6 +43,7 @@ class Group:
     """The members of one sample, or the error that reading it must raise."""
 
     key: str
+    offset: int = 0
     fields: dict[str, Member] = field(default_factory=dict)
     error: ShardError | None = None
 
@@ -67,17 +68,18 @@ def group_members(parser: Parser, options: ReadOptions) -> list[Group]:
                 continue
             key, extension = parts[0], parts[1].lower()
             if not runs or runs[-1].key != key:
-                runs.append(Group(key))
+                runs.append(Group(key, member.offset))
             if extension in runs[-1].fields or extension in ("__key__", "__url__"):
                 runs[-1].error = duplicate_field(parser.url, member.offset, key, extension)
             runs[-1].fields[extension] = member
     except ShardError as error:
         damage = error.with_traceback(None)
+        runs = [run for run in runs if run.offset < error.offset]  # some damage shows only at the shard's end
     groups = _merge(runs)
     if damage is not None:
         groups = _complete(groups, runs)
     for group in groups:
-        _follow_links(group, by_name, parser.url)
+        _follow_links(group, by_name, parser.url, damage)
     return groups if damage is None else [*groups, Group("", error=damage)]
 
 
@@ -105,14 +107,15 @@ def _merge(runs: list[Group]) -> list[Group]:
 
 def _complete(groups: list[Group], runs: list[Group]) -> list[Group]:
     """The samples of a damaged shard that cannot have lost a field to the damage."""
-    whole = [group for group in groups if group.key != runs[-1].key]
+    last = next((group for group in reversed(groups) if group.key == runs[-1].key), None)
+    whole = [group for group in groups if group is not last]
     if len(groups) < len(runs):
         every_field = {name for group in groups for name in group.fields}
         return [group for group in whole if group.fields.keys() == every_field]
     return whole
 
 
-def _follow_links(group: Group, by_name: dict[str, Member], url: str) -> None:
+def _follow_links(group: Group, by_name: dict[str, Member], url: str, damage: ShardError | None) -> None:
     for extension, link in group.fields.items():
         member = link
         for _ in range(MAX_LINK_HOPS):
@@ -124,5 +127,5 @@ def _follow_links(group: Group, by_name: dict[str, Member], url: str) -> None:
                 f"{link.name!r} is a link to {member.target!r}, which is not a file in this shard. "
                 "Repack the shard with 'tar --dereference'."
             )
-            group.error = ShardError(url, link.offset, cause)
+            group.error = damage or ShardError(url, link.offset, cause)  # the target may lie past the damage
         group.fields[extension] = member

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Generator, Iterator
 
 from fastshard.storage.ahead import Feed
-from fastshard.storage.files import local_path
+from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.pipes import Pipe
 from fastshard.storage.ranges import END, PIECE
 from fastshard.storage.streams import gopen
@@ -31,7 +31,11 @@ def read_local(url: str, start: int, stop: int, feed: Feed) -> Iterator[bytes]:
     status = os.fstat(fd)
     if url != "-" and stat.S_ISREG(status.st_mode):
         feed.report_size(status.st_size)
-        yield from file_range(fd, start, min(stop, status.st_size))
+        stamp = stamp_of(fd)
+        for piece in file_range(fd, start, min(stop, status.st_size)):
+            if stamp_of(fd, url) != stamp:
+                raise OSError(changed(url).cause)
+            yield piece
         return
     if (start, stop) != (0, END):
         raise ValueError(f"{url} is not a regular file, so it can only be read from start to end")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import itertools
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,6 +14,7 @@ from typing import Any, Union
 import braceexpand
 
 from fastshard.errors import redacted
+from fastshard.storage.files import local_path
 from fastshard.storage.listings import Listed, load_json, parse_json, read_wids
 
 Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
@@ -24,6 +25,8 @@ SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".t
 SIDECAR_SUFFIX = ".fsidx"
 _PROBED_NAMES = 64  # in a longer brace pattern, a remote folder needs its final slash
 _SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
+
+_BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
 
 
 class ShardList(list[str]):
@@ -96,22 +99,56 @@ def _load_listing(storage_options: Options, url: str) -> Any:
 
 def _parts(text: str) -> list[str]:
     # Not inside the brackets of an IPv6 address.
-    return [text] if "::" not in text or os.path.exists(text) else re.split(r"::(?![0-9A-Fa-f:]*\])", text)
+    return [text] if "::" not in text or _exists(text) else re.split(r"::(?![0-9A-Fa-f:]*\])", text)
 
 
 def _expand(pattern: str, storage_options: Options) -> list[str]:
     names = [pattern]
-    if "{" in pattern and not os.path.exists(pattern):
-        pattern = re.sub(r"\$\{(\w+)\}", _variable, pattern)
-        names = list(itertools.islice(braceexpand.braceexpand(pattern), MAX_SHARDS + 1))
-        if len(names) > MAX_SHARDS:
-            raise ValueError(f"{pattern!r} names more than {MAX_SHARDS:,} shards, which is the limit")
+    if "{" in pattern and not _exists(pattern):
+        folder, rest = _split_at_folder(pattern)
+        rest = re.sub(r"\$\{(\w+)\}", _variable, rest)
+        pattern = folder + rest
+        if _count_names(rest) > MAX_SHARDS:
+            raise ValueError(f"{redacted(pattern)!r} names more than {MAX_SHARDS:,} shards, which is the limit")
+        try:
+            names = [folder + name for name in braceexpand.braceexpand(rest)]
+        except ValueError:
+            raise ValueError(f"{redacted(pattern)!r} is no existing file, and its braces do not pair up") from None
     if pattern.endswith(SHARD_SUFFIXES) and not glob.has_magic(pattern) and "~" not in pattern:
         return names
     if scheme_of(pattern) and not is_http(pattern) and _is_served(pattern):
         probe = len(names) <= _PROBED_NAMES
         return [shard for name in names for shard in _match_objects(name, storage_options, probe)]
     return [shard for name in names for shard in _match(name)]
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(local_path(name))
+
+
+def _split_at_folder(pattern: str) -> tuple[str, str]:
+    """The longest existing folder that `pattern` starts with, whose name is literal, and the rest."""
+    cut = len(pattern)
+    while (cut := pattern.rfind("/", 0, cut)) > 0 and not os.path.isdir(local_path(pattern[:cut])):
+        pass
+    return pattern[: cut + 1], pattern[cut + 1 :]
+
+
+def _count_names(pattern: str) -> int:
+    """braceexpand builds every range whole before it gives a name, so the limit must be checked beforehand."""
+    levels = [[0, 1]]  # for each open brace, the names of its finished alternatives and of the current one
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token[1]:
+            first, last = (ord(end) if end.isalpha() else int(end) for end in token.group(1, 2))
+            levels[-1][1] *= abs(last - first) // (int(token[3] or 1) or 1) + 1
+        elif token[0] == "{":
+            levels.append([0, 1])
+        elif token[0] == "," and len(levels) > 1:
+            levels[-1] = [sum(levels[-1]), 1]
+        elif token[0] == "}" and len(levels) > 1:
+            inner = sum(levels.pop())
+            levels[-1][1] *= inner
+    return math.prod(map(sum, levels))
 
 
 def _variable(match: re.Match[str]) -> str:
@@ -146,6 +183,9 @@ def _match_objects(name: str, storage_options: Options, probe: bool) -> list[str
 
 
 def _match(name: str) -> list[str]:
+    if scheme_of(name) == "file":
+        found = _match(local_path(name))
+        return [name] if found == [local_path(name)] else found
     if scheme_of(name):
         return [name]
     if name.startswith("~") and not os.path.exists(name):
@@ -156,7 +196,9 @@ def _match(name: str) -> list[str]:
         if not found:
             raise FileNotFoundError(f"folder {name!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
     elif glob.has_magic(name) and not os.path.exists(name):
-        found = [path for path in glob.glob(name, recursive=True) if not path.endswith(SIDECAR_SUFFIX)]
+        folder, rest = _split_at_folder(name)
+        paths = glob.glob(glob.escape(folder) + rest, recursive=True)
+        found = [path for path in paths if not path.endswith(SIDECAR_SUFFIX)]
         if not found:
             raise FileNotFoundError(f"no shard matches {name!r}")
     else:

@@ -33,7 +33,7 @@ cdef class Window:
 
     cdef void aim(self, int fd, int64_t end) noexcept nogil
     cdef int64_t _read_stream(self, char* target, int64_t size) except -1 with gil
-    cdef int64_t _read(self, char* target, int64_t offset, int64_t size) except -1 nogil
+    cdef int64_t _read(self, char* target, int64_t offset, int64_t size, int64_t spare=*) except -1 nogil
     cdef int64_t load(self, int64_t offset, int64_t size) except -1 nogil
     cdef bytes take(self, int64_t offset, int64_t size)
 
@@ -61,6 +61,9 @@ cdef class Parser:
     cdef bytes content(self)
     cdef int fail(self, int64_t offset, str cause) except -1
     cdef int damaged(self, int64_t offset, const char* cause) except -1 with gil
+    cdef int64_t origin  # where the current archive starts, or -1 if that is unknown
+    cdef int64_t bare_gap  # where the first end marker without padding is, or 0
+    cdef int _check_zeros(self, int64_t zeros, bint last) except -1 nogil
     cdef int _check_unmarked_end(self) except -1 with gil
     cdef int _fail_header(self, int64_t offset, const char* block, int64_t available) except -1 with gil
     cdef int _fail_cut(self) except -1

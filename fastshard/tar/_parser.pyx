@@ -36,6 +36,7 @@ cdef extern from * nogil:
 
 cdef enum:
     BLOCK = 512
+    RECORD = 20  # blocks; GNU tar and tarfile pad an archive to a multiple of it
     # Long names and pax records; real ones, extended attributes included, stay far below.
     MAX_EXTENSION = 16 << 20
     STREAM_PIECE = 16 << 20
@@ -48,6 +49,9 @@ LOOKALIKES = {
     b"<html": "this is an HTML page, not a tar file. Download the shard again.",
     b"<?xml": "this is an XML document, probably a server's error reply, not a tar file. Download the shard again.",
     b"\x1f\x8b": "this is gzip data among plain tar files. Decompress it, or name it .tar.gz.",
+    b"bzh": "this is bzip2 data among plain tar files. Decompress it, or name it .tar.bz2.",
+    b"\xfd7zxz": "this is xz data among plain tar files. Decompress it, or name it .tar.xz.",
+    b"(\xb5/\xfd": "this is zstd data among plain tar files. Decompress it, or name it .tar.zst.",
     b"pk\x03\x04": "this is a zip file, not a tar file. Repack it with tar.",
 }
 
@@ -161,10 +165,11 @@ cdef class Window:
         PyBuffer_Release(&piece)
         return size
 
-    cdef int64_t _read(self, char* target, int64_t offset, int64_t size) except -1 nogil:
-        cdef int64_t done = 0, count
+    cdef int64_t _read(self, char* target, int64_t offset, int64_t size, int64_t spare=0) except -1 nogil:
+        """The last `spare` bytes are not waited for, so that a stream's error comes after the samples before it."""
+        cdef int64_t done = 0, count, needed = size - spare if self.fd < 0 else size
         size = min(size, self.end - offset)
-        while done < size:
+        while done < min(size, needed):
             if self.fd >= 0:
                 count = pread(self.fd, target + done, size - done, offset + done)
                 if count < 0 and errno == EINTR:
@@ -186,14 +191,15 @@ cdef class Window:
             kept = reached - offset
             if kept >= size:
                 return kept
-        size = max(size, self.readahead)
+        cdef int64_t spare = max(0, self.readahead - size)
+        size += spare
         reserve(&self.buffer, size)
         if kept:
             memmove(self.buffer.data, self.buffer.data + offset - self.start, kept)
         while self.fd < 0 and reached < min(offset, self.end):
             reached += self._read(self.buffer.data, reached, min(size, offset - reached))
         self.start, self.buffer.size = offset, kept
-        self.buffer.size += self._read(self.buffer.data + kept, offset + kept, size - kept)
+        self.buffer.size += self._read(self.buffer.data + kept, offset + kept, size - kept, spare)
         return self.buffer.size
 
     cdef bytes take(self, int64_t offset, int64_t size):
@@ -245,6 +251,7 @@ cdef class Parser:
             self.window.aim(-1, INT64_MAX)
             self.window.stream = source
         self.position = self.offset = self.window.start = start
+        self.origin = -1 if start or source == -1 else 0
 
     def __dealloc__(self):
         free(self.name.data)
@@ -301,16 +308,40 @@ cdef class Parser:
             zeros += 1
             self.position += BLOCK
         if available >= BLOCK and zeros != 1:
+            if zeros:
+                self._check_zeros(zeros, False)
             return 1
         for i in range(min(available, BLOCK)):
             blank = blank and block[i] == 0
         if not blank and zeros != 1:
             return 1
         if blank and zeros >= 2:
-            return 0
+            return self._check_zeros(zeros, True)
         if not blank:
             self.damaged(self.position - BLOCK, b"a header is all zeros.")
         return self._check_unmarked_end()
+
+    cdef int _check_zeros(self, int64_t zeros, bint last) except -1 nogil:
+        """Tells an archive's end from zeroed members: writers put two blocks, or pad those to a whole record."""
+        cdef int64_t blocks = (self.position - self.origin) // BLOCK, start = self.position - zeros * BLOCK
+        if self.origin < 0 or not self.require_end:
+            return 0
+        if zeros == 2:
+            if blocks % RECORD and not last and not self.bare_gap:
+                self.bare_gap = start
+        elif zeros > RECORD + 1 or blocks % RECORD:
+            # A padding writer's last record can show that what passed for a bare end marker was none.
+            if self.bare_gap and self.position % (RECORD * BLOCK) == 0:
+                start = self.bare_gap
+            elif last and zeros <= max(RECORD, blocks & -blocks) + 1:  # other record sizes are powers of two
+                return 0
+            self.damaged(
+                start,
+                b"there are zeros where members should be, as an unfinished download leaves them (if they are only "
+                b"unusual padding, pass require_end=False).",
+            )
+        self.origin = self.position
+        return 0
 
     cdef int _check_unmarked_end(self) except -1 with gil:
         if self.window.end == 0:
@@ -382,11 +413,15 @@ cdef class Parser:
 
     cdef int advance(self) except -1 nogil:
         """Parses the next member's headers. Returns 0 at the end."""
+        cdef int64_t previous_end = self.position
         if not self._find_header():
             return 0
+        if self.position != previous_end:  # a global header's reach ends with its archive
+            self.global_name.size = 0
         cdef int64_t at = self.position, size, span, pax_size = -1
         cdef const char* header
         cdef char flag
+        cdef Text* text
         self.offset, self.kind = at, REGULAR
         self.name.size = self.link.size = 0
         while True:
@@ -402,20 +437,25 @@ cdef class Parser:
             if self.window.load(self.offset, at + size - self.offset) < at + size - self.offset:
                 self.damaged(self.window.end, b"the shard ends inside a header.")
             header = self.window.buffer.data + at - self.window.start
-            if flag == c'L':
-                assign(&self.name, header, terminated(header, size))
-            elif flag == c'K':
-                assign(&self.link, header, terminated(header, size))
+            if flag == c'g' and self.global_name.size:
+                assign(&self.name, self.global_name.data, self.global_name.size)
+            if flag == c'L' or flag == c'K':
+                text = &self.name if flag == c'L' else &self.link
+                if text.size == 0:  # a pax record wins, whichever comes first
+                    assign(text, header, terminated(header, size))
             else:
                 self._read_pax(header, size, &pax_size)
             at += padded(size)
             if flag == c'g':
+                if at != self.offset + BLOCK + padded(size) or pax_size >= 0 or self.link.size:
+                    self.damaged(self.offset, b"a pax global header is misplaced, or sets every size or link.")
+                self.global_name.size = 0
                 if self.name.size:
                     assign(&self.global_name, self.name.data, self.name.size)
                 self.kind, self.data_offset, self.size, self.position = GLOBAL_HEADER, at - padded(size), size, at
                 return 1
 
-        if self.global_name.size and at - self.offset == BLOCK:
+        if self.global_name.size and self.name.size == 0:
             assign(&self.name, self.global_name.data, self.global_name.size)
         elif self.name.size == 0:
             # Only POSIX headers have a prefix; GNU keeps times in its place.
@@ -442,7 +482,8 @@ cdef class Parser:
                 if span > MAX_EXTENSION or self.window.load(self.offset, span) < span:
                     self.damaged(self.offset, b"a sparse member's map is cut or too long.")
                 flag = self.window.buffer.data[at - self.window.start - 8]
-        if flag == c'5' or (flag == c'1' and pax_size < 0):
+        # POSIX stores no data for these, whatever their size says; skipping that much would lose members.
+        if flag in b"23456" or (flag == c'1' and pax_size < 0):
             size = 0
         self.data_offset = self.offset if self.kind == SPARSE else at
         self.size = at + size - self.data_offset

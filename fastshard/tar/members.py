@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import posixpath
+import shutil
 import tarfile
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -46,7 +47,9 @@ def expand(member: Member, stored: bytes, url: str) -> bytes:
             info = archive.next()
             if info is None or info.size > MAX_SPARSE_SIZE or (content := archive.extractfile(info)) is None:
                 raise ValueError("it is not a file of at most 16 GiB")
-            return content.read()
+            # In pieces, because one read takes time quadratic in the number of holes.
+            shutil.copyfileobj(content, expanded := io.BytesIO())
+            return expanded.getvalue()
     except (tarfile.TarError, ValueError) as error:
         cause = f"cannot expand sparse member {member.name!r}: {error}. Repack the shard without --sparse."
         raise ShardError(url, member.offset, cause) from error
