@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-_WHOLE_URL = re.compile(r"\w[\w+.-]*://\S*")
+_WHOLE_URL = re.compile(r"\w[\w+.-]*://(?:[^?\n]*\?\w[^\n]*|\S*)")  # a typed URL may hold spaces
 _URL = re.compile(r"""(?<![\w+.-])\w[\w+.-]*://[^\s'"]*""")
 _HOST_AND_PORT = re.compile(r"(?:localhost|\[[^]]*\]|[\w-]+\.[\w.-]+)(?::\d*)?$")
 _COMMAND = re.compile(r"(?<![\w/.-])pipe:")
@@ -78,7 +78,9 @@ class ShardError(ValueError):
     Only `url` holds the URL whole, with any secret in it.
     """
 
-    def __init__(self, url: str, offset: int, cause: str) -> None:
+    def __init__(self, url: str, offset: int | None = None, cause: str = "") -> None:
+        if offset is None:  # torch's loader raises a worker's error again from its text alone
+            url, cause = "", url
         cause = without_secrets(cause, url)
         super().__init__(redacted(url), offset, cause)
         self.url = url
@@ -86,7 +88,7 @@ class ShardError(ValueError):
         self.cause = cause
 
     def __str__(self) -> str:
-        return f"{redacted(self.url)}, at byte {self.offset:,}: {self.cause}"
+        return self.cause if self.offset is None else f"{redacted(self.url)}, at byte {self.offset:,}: {self.cause}"
 
     def __repr__(self) -> str:
         return f"ShardError({str(self)!r})"
@@ -106,6 +108,8 @@ class DecodingError(ValueError):
         self.cause = cause
 
     def __str__(self) -> str:
+        if self.k is None and not self.cause:  # torch's loader raises a worker's error again from its text alone
+            return str(self.url)
         return (
             f"cannot decode field {self.k!r} of sample {self.key!r} in {redacted(self.url)}: {self.cause}. "
             "Repair the sample, or pass handler=fastshard.warn_and_continue to decode() to skip it."

@@ -8,6 +8,7 @@ from shardlib import make_shards
 
 def pytest_addoption(parser):
     parser.addoption("--tar-corpus", type=Path, help="a folder of tar files to compare with GNU tar")
+    parser.addoption("--soak-epochs", type=int, default=60, help="the length of the soak test")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -77,8 +77,7 @@ def test_damage_raises_by_default(nginx, place):
     urls = store(nginx, place, {name: data for name, (data, _, message) in CASES.items() if message})
     for name, url in urls.items():
         for reader in ["direct", *["random"] * (place == "file"), *["ours", "torch"] * (name == "flipped")]:
-            # torch re-raises a class with several arguments as RuntimeError.
-            with pytest.raises(RuntimeError if reader == "torch" else ShardError, match=CASES[name][2]):
+            with pytest.raises(ShardError, match=CASES[name][2]):
                 list(samples_by(reader, [url]))
         if place != "pipe":
             with pytest.raises(ShardError, match=CASES[name][2]):

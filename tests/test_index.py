@@ -135,7 +135,7 @@ def test_a_damaged_sidecar_is_ignored_with_a_warning(tmp_path):
     for at in range(len(good)):
         for bad in (good[:at], good[:at] + bytes([good[at] ^ 0x82]) + good[at + 1 :]):
             sidecar.write_bytes(bad)
-            with pytest.warns(RuntimeWarning, match="version 131" if at == 8 and bad[at:] else "build_index"):
+            with pytest.warns(RuntimeWarning, match="version 131" if at == 8 and bad[at:] else "fastshard index"):
                 assert read(path) == expected
 
 

@@ -190,11 +190,10 @@ def test_resampled_ranks_differ_and_need_no_counts(shards):
 
 def test_streams_need_an_epoch_length(tmp_path):
     urls = make_shards(tmp_path, [10, 3, 7])
-    for path in map(Path, urls):
-        path.write_bytes(gzip.compress(path.read_bytes()))
+    urls = [f"pipe:cat {url}" for url in urls]
     with pytest.raises(ValueError, match=r"epoch_size=N.*with_epoch"):
         batches(DataLoader(labelled(urls, 0, 2), 2))
-    assert [len(batches(DataLoader(labelled(urls, rank, 2, epoch_size=21), 2))) for rank in (0, 1)] == [5, 5]
+    assert [len(batches(DataLoader(labelled(urls, rank, 2, epoch_size=21), 2))) for rank in (0, 1)] == [6, 6]
     assert merged(batches(labelled(urls, rank, 2, split=True)) for rank in (0, 1)) == list(range(20))
 
 

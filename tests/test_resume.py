@@ -247,7 +247,7 @@ def test_what_cannot_be_honoured_is_refused(urls, first, second, message):
 def test_the_same_names_with_other_content_are_refused_and_a_moved_copy_is_not(urls, tmp_path):
     state = advanced(DataLoader(augmented(urls)), 2)
     DataLoader(augmented(make_shards(tmp_path, [9, 4, 0, 11, 5]))).load_state_dict(state)
-    with pytest.raises(ValueError, match="other data: shards was"):
+    with pytest.raises(ValueError, match="other data: shard sizes was"):
         DataLoader(augmented(make_shards(tmp_path, [8, 5, 0, 11, 5]))).load_state_dict(state)
     with pytest.raises(ValueError, match="version 99"):
         DataLoader(augmented(urls)).load_state_dict({**state, "fastshard": 99})

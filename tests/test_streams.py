@@ -6,14 +6,13 @@ import os
 import random
 import shutil
 import signal
-import tarfile
 import warnings
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from shardlib import image_fields, make_shards, run_script, special, tar_bytes, write_tar
+from shardlib import image_fields, make_shards, run_script
 from torchvision import transforms as T
 
 import fastshard
@@ -240,18 +239,37 @@ def test_damage_reaches_the_handler_in_its_place(nginx, paths, workers):
         assert labels(remote) == labels(local)
 
 
-def test_scattered_members_need_an_index(tmp_path):
-    path = gzipped([write_tar(tmp_path / "a.tar", [("a.x", b"1"), ("b.x", b"2"), ("a.y", b"3")])])[0]
-    with pytest.raises(ShardError, match="sample 'a' are not adjacent"):
-        list(WebDataset(path))
-    fastshard.build_index(path)
-    assert [(sample["x"], sample.get("y")) for sample in WebDataset(path)] == [(b"1", b"3"), (b"2", None)]
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("place", ["local", "indexed", "uncounted", "repeated"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shard_that_failed_before_the_save_does_not_disturb_the_resume(nginx, paths, place, workers):
+    if place != "uncounted":
+        fastshard.build_index(paths)
+
+    def loader():
+        dataset = shuffled(paths if place == "local" else served(nginx, paths), handler=fastshard.ignore_and_continue)
+        return DataLoader(dataset.with_epoch(500) if place == "repeated" else dataset, 10, num_workers=workers)
+
+    (first := loader()).state_dict()  # the shards are still whole when the run takes their fingerprint
+    os.rename(paths[0], f"{paths[0]}.away")
+    batches, steps = iter(first), 42 if place == "repeated" else 8
+    for _ in range(steps):
+        next(batches)
+    state = json.loads(json.dumps(first.state_dict()))
+    rest = labels(batches)
+    os.rename(f"{paths[0]}.away", paths[0])
+    (resumed := loader()).load_state_dict(state)
+    if place == "repeated":
+        os.remove(paths[0])  # later passes would have it back
+    assert labels(resumed) == rest
 
 
-def test_links_are_followed(nginx):
-    members = [("1.x", b"one"), ("2.x", b"two"), special("3.x", tarfile.LNKTYPE, "1.x"), ("4.x", b"four")]
-    (nginx.root / "a.tar").write_bytes(tar_bytes(members))
-    assert [sample["x"] for sample in WebDataset(f"{nginx.url}/a.tar")] == [b"one", b"two", b"one", b"four"]
+def test_each_reader_of_a_shared_stream_hears_of_its_failure(paths):
+    for rank in range(3):
+        samples = iter(WebDataset(f"pipe:head -c 45000 {paths[0]}; exit 7", rank=rank, world_size=3, split=True))
+        assert keys(next(samples) for _ in range(3)) == [rank, rank + 3, rank + 6]
+        with pytest.raises(ShardError, match="status 7"):
+            list(samples)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

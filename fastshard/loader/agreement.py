@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import zlib
 from collections import defaultdict, deque
 from typing import Any
 
@@ -29,11 +30,14 @@ class Agreement:
 
     def __init__(self, program: Program, epoch: Epoch) -> None:
         stages = [type(stage).__name__ for stage in program.all_stages]
-        kind = sorted(map(os.path.basename, getattr(program.source, "urls", ()))), stages, program.batch_sizes()
+        source = program.source
+        names = sorted(url.partition("?")[0].rpartition("/")[2] for url in getattr(source, "urls", ()))
+        kind = names, stages, program.batch_sizes()
         name = hashlib.sha256(ascii(kind).encode()).hexdigest()[:16]
         self._prefix = f"fastshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
         plan = {**program.identity(), "seed": epoch.seed, "world_size": program.world, "epoch": epoch.number}
-        if getattr(program.source, "streamed", False):
+        if getattr(source, "streamed", False):
+            plan["the counts"] = zlib.crc32(source.counts) if source.has_counts(by_reading=True) else None
             del plan["shard sizes"]  # one rank's request may fail
         self._run: Run = {"plan": plan, "batches": 0, "ended": False}
         self._runs = _runs[name]

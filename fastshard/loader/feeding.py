@@ -68,6 +68,8 @@ class Feeder:
             if block is None:
                 return
             pool.send(0, None)
+            if epoch.failed is not None:
+                epoch.failed.update(block.failed)
             yield block
 
     def close(self) -> None:

@@ -142,7 +142,11 @@ class Runner:
 
     def _planned(self, program: Program, position: Position, stats: Stats, begin: Begin) -> tuple[Next, int]:
         """Also returns the number of batches that a seek has passed."""
-        workers = self.pool.size if self.pool else 1
+        workers, streams = self.pool.size if self.pool else 1, program.source
+        position.epoch = position.epoch._replace(failed=dict(position.epoch.failed or {}))
+        begin = begin._replace(epoch=position.epoch)
+        # Counted here and not in the feeder, which would forget them with the epoch.
+        counted = streams.has_counts(by_reading=True) if program.splits or streams.epoch_size else None
         resumed = position.marks = copy.deepcopy(position.marks)
         if resumed is not None:
             chunks, skipped = min(number for number, _ in resumed.ends), resumed.batches
@@ -152,7 +156,7 @@ class Runner:
             if program.markable and self.in_order and not self.shuffle_buffer and not self.work.converts():
                 position.marks = Marks.after(chunks, workers, program.chunking().size)
 
-        if chunks and not program.source.has_counts(by_reading=program.splits or bool(program.source.epoch_size)):
+        if chunks and not (counted or streams.has_counts(by_reading=False)):
             warnings.warn(
                 "resuming streams without an index fetches the epoch again from its start, though without decoding; "
                 "run 'fastshard index' on them to avoid that",

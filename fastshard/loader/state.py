@@ -16,7 +16,7 @@ from fastshard.loader.indices import inner_sampler, own_generator
 from fastshard.loader.position import Position, Progress, digest_keys
 from fastshard.loader.work import Kind, Work
 from fastshard.order.shares import Stint
-from fastshard.pipeline.epochs import rank_and_world
+from fastshard.pipeline.epochs import Epoch, rank_and_world
 from fastshard.pipeline.pipeline import iterates_as_built
 from fastshard.pipeline.random_access import ShardDataset
 from fastshard.pipeline.schedule import Marks
@@ -100,9 +100,12 @@ def save(loader: DataLoader[Any], between_epochs: bool = False) -> dict[str, Any
         "epoch": position.epoch.number,
         "batches": position.batches,
         "earlier_layouts": [list(stint) for stint in position.epoch.stints],
+        "failed_shards": dict(position.epoch.failed or {}),
         "drop_last": work.kind is Kind.PLANNED and not work.program().resizes,
         "in_order": loader.in_order or loader.num_workers < 2,
-        "dropped": bool(position.batches and (position.dropped or stats.skipped or stats.filtered)),
+        "dropped": bool(
+            position.batches and (position.dropped or stats.skipped or stats.filtered or position.epoch.failed)
+        ),
         "marks": dataclasses.asdict(position.marks) if position.marks else None,
         "keys": digest_keys(progress.keys) if position.batches else None,
         "base_seed": position.base_seed,
@@ -120,8 +123,9 @@ def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
     if work.chosen_seed() is not None:
         refuse_differences({"seed": state["seed"]}, {"seed": epoch.seed}, "the state was saved with another seed")
     layout = _layout(loader, work)
+    stints = tuple(Stint(*stint) for stint in state["earlier_layouts"])
     position = Position(
-        epoch._replace(seed=state["seed"], stints=tuple(Stint(*stint) for stint in state["earlier_layouts"])),
+        Epoch(state["seed"], epoch.number, stints, failed=dict(state["failed_shards"])),
         base_seed=state["base_seed"],
         batches=state["batches"],
         sampler_generator=decode_generator(state["sampler_generator"]),

@@ -120,14 +120,6 @@ def first_rows(blocks: Iterator[Table], count: int) -> Iterator[Table]:
         count -= len(block)
 
 
-def later_rows(blocks: Iterable[Table], count: int, drop: Callable[[Table], None]) -> Iterator[Table]:
-    for block in blocks:
-        drop(block[:count])
-        if count < len(block):
-            yield block[count:]
-        count = max(0, count - len(block))
-
-
 def chunked(blocks: Iterable[Table], next_size: Callable[[], int]) -> Iterator[Table]:
     """Yields `next_size()` rows at a time."""
     blocks = iter(blocks)

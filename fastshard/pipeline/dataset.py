@@ -81,6 +81,8 @@ class WebDataset(DataPipeline, FluidInterface):
             split=split,
             epoch_size=None if epoch_size is None else int(epoch_size),
         )
+        if source.resampled and "-" in source.urls:
+            raise ValueError("standard input can be read only once, so it cannot be resampled")
         for url in source.urls[:1]:
             source.options.store.load_driver(url)
         super().__init__(source)

@@ -23,12 +23,16 @@ _RESTART_STRIDE = 1 << 20  # keeps the restarts of a nested dataset apart from i
 
 
 class Epoch(NamedTuple):
-    """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with."""
+    """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with.
+
+    A central plan notes in `failed` the lengths of the shards that failed; see `opening`.
+    """
 
     seed: int
     number: int
     stints: tuple[Stint, ...] = ()
     padding: bool = False
+    failed: dict[str, int] | None = None
 
     @property
     def mixed(self) -> int:

@@ -28,7 +28,7 @@ from fastshard.shards.fetch import OpenShards
 from fastshard.shards.fingerprint import fingerprint_of
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import read_indexed
-from fastshard.shards.scan import REMOTE_THREADS, in_threads
+from fastshard.shards.threads import REMOTE_THREADS, in_threads
 from fastshard.storage.store import Store
 from fastshard.storage.urls import Urls, expand_urls
 

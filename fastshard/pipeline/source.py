@@ -34,6 +34,10 @@ COUNTS_REMEDY = "Index the shards with 'fastshard index', or declare their count
 Splitter = Callable[[Iterable[Any]], Iterable[Any]]
 
 
+class NoSamples(ValueError):
+    """A plan has ended without finding a sample."""
+
+
 class Lane(NamedTuple):
     """One reader of an epoch. The training process plans for all its workers, and so counts as the only one."""
 
@@ -158,7 +162,7 @@ class ShardSource:
 
     def report_empty(self, shards: Sequence[int], lane: Lane) -> None:
         if self.empty_check and (shards or lane.workers == 1):
-            raise ValueError(
+            raise NoSamples(
                 f"no samples found in {self!r}. A sample's files are named key.extension; check also that each "
                 "rank has a shard. Pass empty_check=False to allow an empty dataset."
             )

@@ -64,11 +64,11 @@ cdef bytes content(Parser parser, str name):
     return expand(member, parser.content(), parser.url)
 
 
-def member_runs(Parser parser, options):
+def member_runs(Parser parser, options, bint strays=True):
     """Yields each run once it is known to be whole, or the error that spoils it. Damage to the shard is raised.
 
     A run is one key's adjacent members: the key (None for a file that is no part of a sample), the offset, and a list
-    of (name, field, data).
+    of (name, field, data). Without `strays`, files that are no part of a sample are not even read.
     """
     cdef bint takes_all = options.takes_all, is_link
     cdef bytes raw
@@ -90,7 +90,7 @@ def member_runs(Parser parser, options):
                 raw = name.encode("utf-8", "surrogateescape")
             size = key_size(raw, len(raw))
             if size == 0:
-                if not is_link and not name.startswith("__") and not name.rpartition("/")[2].startswith("."):
+                if strays and not (is_link or name.startswith("__") or name.rpartition("/")[2].startswith(".")):
                     yield None, parser.offset, [(name, "", content(parser, name))]
                 continue
             found = decode_name(raw, size)
@@ -113,13 +113,11 @@ def stream_samples(Parser parser, options):
     cdef SeenKeys seen = SeenKeys()
     cdef list files
     url = parser.url
-    for run in member_runs(parser, options):
+    for run in member_runs(parser, options, strays=False):
         if type(run) is not tuple:
             yield run
             continue
         key, offset, files = run
-        if key is None:
-            continue
         sample = {"__key__": key, "__url__": url}
         for _, field, data in files:
             if field in sample:

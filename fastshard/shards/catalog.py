@@ -18,8 +18,9 @@ from fastshard.errors import redacted
 from fastshard.shards._samples import key_hash
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import IRREGULAR, KEY_HASH, LENGTH
-from fastshard.shards.scan import Scan, in_threads, references, scan_shard
+from fastshard.shards.scan import Scan, references, scan_shard
 from fastshard.shards.sidecars import stream_index
+from fastshard.shards.threads import in_threads
 from fastshard.storage.streams import is_stream
 
 Integers = NDArray[np.int64]

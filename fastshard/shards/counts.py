@@ -15,8 +15,9 @@ from fastshard.shards._streaming import ReadError
 from fastshard.shards.declared import Folder, RemoteFolder, listed_count
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import MAX_AHEAD, open_samples
-from fastshard.shards.scan import REMOTE_THREADS, SCAN_THREADS, in_threads, scan_shard
+from fastshard.shards.scan import scan_shard
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
+from fastshard.shards.threads import REMOTE_THREADS, SCAN_THREADS, in_threads
 from fastshard.storage.files import local_path
 from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote, is_stream
@@ -84,12 +85,15 @@ def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterato
     listed = urls.listed if isinstance(urls, ShardList) else {}
     population = Counter(url[: url.rfind("/") + 1] for url in urls)
     folders = {path: Folder(local_path(path), shards) for path, shards in population.items() if not is_remote(path)}
-    remote_folders: dict[str, RemoteFolder] = {}
+    first_shards = {} if len(folders) == len(population) else {url[: url.rfind("/") + 1]: url for url in urls[::-1]}
+    remote_folders = {path: RemoteFolder(url, options.store) for path, url in first_shards.items()}
 
     def remote_count(url: str) -> int | None:
         if url in listed and listed[url].samples is not None:
             return listed[url].samples
-        folder = remote_folders.setdefault(beside(url, "") or url, RemoteFolder(url, options.store))
+        if beside(url) is None:
+            return None
+        folder = remote_folders[url[: url.rfind("/") + 1]]
         declared = folder.listed_count(url)
         # Where a listing has the count, only the folder's first shard is asked for a sidecar in vain.
         count = sidecar_count(url, options) if declared is None or folder.is_indexed(options) else None
@@ -113,7 +117,7 @@ def _scanned(options: ReadOptions, url: str) -> int:
     count = 0
     for item in open_samples(url, options, ahead=MAX_AHEAD // SCAN_THREADS):
         # Damage counts as a row on every rank, but an outage would give this rank other counts than the rest.
-        if isinstance(item, ReadError) and is_remote(url):
+        if isinstance(item, (ReadError, PermissionError)) and is_remote(url):
             raise item
         count += 1
     return count

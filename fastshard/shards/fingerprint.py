@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastshard.errors import redacted
-from fastshard.shards.scan import in_threads
+from fastshard.shards.threads import in_threads
 from fastshard.storage.files import local_path
 from fastshard.storage.store import Store
 from fastshard.storage.streams import is_remote

@@ -19,8 +19,9 @@ from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import Header, pack_index, parse_header
 from fastshard.shards.remote import decompressed_copy
-from fastshard.shards.scan import in_threads, scan_headers
+from fastshard.shards.scan import scan_headers
 from fastshard.shards.sidecars import TAIL, probe, sidecar_path
+from fastshard.shards.threads import in_threads
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import beside

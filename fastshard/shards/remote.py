@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
 from fastshard.shards._samples import verify
-from fastshard.shards._streaming import LinkError, as_shard_error, not_adjacent, stream_samples
+from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, not_adjacent, stream_samples
 from fastshard.shards.grouping import ReadOptions, group_members, read_group
 from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET
 from fastshard.shards.sidecars import stream_index
-from fastshard.storage.files import local_path
+from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.streams import is_remote, is_stream
 from fastshard.tar._parser import Parser
 
@@ -32,11 +32,13 @@ _COPY_SIZE = 1 << 20
 
 
 def open_samples(
-    url: str, options: ReadOptions, first: int = 0, stop: int | None = None, ahead: int = MAX_AHEAD
+    url: str, options: ReadOptions, first: int = 0, stop: int | None = None, step: int = 1, ahead: int = MAX_AHEAD
 ) -> Items:
     """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them."""
     store = options.store
-    ranged = bool(first or stop is not None) and is_remote(url) and not store.caches(url)
+    partial = step == 1 and bool(first or stop is not None) and is_remote(url)
+    cached = partial and store.caches(url)
+    ranged = partial and not cached
     stream = None if ranged or not is_stream(url) else store.open_shard(url, ahead=ahead)
     header, table = stream_index(url, options, stream)
     if not is_stream(url) or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
@@ -50,19 +52,20 @@ def open_samples(
     else:
         stream = stream or store.open_shard(url, ahead=ahead)
         items = _following_links(url, options, stream)
-    return _guarded(url, options, stream, items if table is None else _verified(url, items, table), first, stop)
+    items = itertools.islice(items if table is None else _verified(url, items, table), first, stop, step)
+    return _guarded(url, options, stream, items, drains=stop is not None and cached)
 
 
-def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, first: int, stop: int | None) -> Items:
+def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, drains: bool) -> Items:
     try:
         with contextlib.closing(stream or io.BytesIO()):
-            yield from itertools.islice(items, first, stop)
-            if stop is not None and options.store.caches(url):
-                with contextlib.suppress(OSError, ValueError):
-                    while stream.read(_COPY_SIZE):  # only a whole shard is cached
-                        pass
+            yield from items
+            with contextlib.suppress(OSError, ValueError):
+                while drains and stream.read(_COPY_SIZE):  # only a whole shard is cached
+                    pass
     except Exception as error:
-        options.store.discard(url)  # the download may have been the bad part
+        if isinstance(error, ShardError) and not isinstance(error, ReadError):
+            options.store.discard(url)  # the download may have been the bad part
         yield error
 
 
@@ -109,7 +112,10 @@ def decompressed_copy(url: str, options: ReadOptions, stream: Any = None) -> IO[
 
 def _from_copy(url: str, options: ReadOptions, stream: Any) -> Items:
     with decompressed_copy(url, options, stream) if is_stream(url) else open(local_path(url), "rb") as file:
+        stamp, name = stamp_of(file.fileno()), url if file.name == local_path(url) else None
         for group in group_members(Parser(file.fileno(), url, options.require_end), options):
+            if stamp_of(file.fileno(), name) != stamp:
+                raise changed(url)
             yield group.error or read_group(file.fileno(), url, group)
 
 

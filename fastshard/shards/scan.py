@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,16 +18,12 @@ from fastshard.shards.sidecars import sidecar_table
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.tar._parser import Parser
 
-T = TypeVar("T")
-
 UNREADABLE = -2  # in place of a length: the whole shard could not be scanned
 NO_CHECKSUM = -1
 REFERENCE_COLUMNS = 6
 REFERENCE_SIZE = REFERENCE_COLUMNS * 8
 # Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
 SMALL_SAMPLE = 16 << 10
-SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
-REMOTE_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -117,15 +109,3 @@ def scan_headers(fd: int, url: str, options: ReadOptions) -> Scan:
     table = np.array([(ordinal, IRREGULAR, key_hash(group.key)) for ordinal, group in enumerate(groups)], np.int64)
     errors = [group.error for group in groups if group.error is not None]
     return Scan(table.reshape(-1, KEY_HASH + 1), stamp, len(errors), first_damage=errors[0] if errors else None)
-
-
-def in_threads(function: Callable[[Any], T], urls: Iterable[Any], count: int = SCAN_THREADS) -> Iterator[T]:
-    """`map`, a few shards at a time."""
-    pending: deque[Future[T]] = deque()
-    with ThreadPoolExecutor(count, "fastshard-scan") as threads:
-        for url in urls:
-            pending.append(threads.submit(function, url))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

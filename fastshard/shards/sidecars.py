@@ -49,8 +49,8 @@ def _optional(name: str, absent: tuple[type[OSError], ...], ignored: Any = OSErr
         pass
     except (BadIndex, ignored) as error:
         cause = error if isinstance(error, BadIndex) else f"cannot be read ({error.strerror or error})"
-        remedy = "It is ignored; rebuild it with fastshard.build_index(), or delete it."
-        warnings.warn(f"the index {redacted(name)} {cause}. {remedy}", RuntimeWarning, stacklevel=2)
+        remedy = "It is ignored" + "; rebuild it with 'fastshard index', or delete it" * isinstance(error, BadIndex)
+        warnings.warn(f"the index {redacted(name)} {cause}. {remedy}.", RuntimeWarning, stacklevel=2)
 
 
 def _vouches(header: Header, require_end: bool) -> bool:
@@ -105,7 +105,7 @@ def stream_index(url: str, options: ReadOptions, stream: Any = None) -> tuple[He
         return index or (None, None)
     if (name := beside(url, suffix=SIDECAR_SUFFIX)) is not None:
         with _optional(name, ABSENT_REMOTELY):
-            header = read_header(file := io.BytesIO(options.store.read(name)))
+            header = read_header(file := io.BytesIO(options.store.read_companion(name, url)))
             if (options.store.size(url) if stream is None else stream.size) not in (None, header.shard_size):
                 raise BadIndex(_STALE)
             if _vouches(header, options.require_end):

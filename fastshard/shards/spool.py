@@ -141,7 +141,7 @@ class SpooledShard:
     """A table of references that grows as the plan asks for more of a stream.
 
     It begins with `known` rows, whose samples are read when they are taken. `items` starts at row `first`, and only
-    the rows that are `wanted` are kept. `ended` gets the number of rows if the stream ends without damage.
+    the rows that are `wanted` are kept. `ended` gets the number of rows, and the error if the last is one.
     """
 
     def __init__(
@@ -150,7 +150,7 @@ class SpooledShard:
         writer: SpoolWriter,
         shard: int,
         repeated: bool,
-        ended: Callable[[int], None],
+        ended: Callable[[int, Exception | None], None],
         known: int = 0,
         first: int = 0,
         wanted: Callable[[int], bool] | None = None,
@@ -170,11 +170,11 @@ class SpooledShard:
     def _read(self) -> int | None:
         """Spools the next row and returns its size, or None at the end."""
         item = next(self._items, None)
+        if item is None and self._next < self._known:
+            item = self._damage  # it stands for each row that the plan has counted on
         if item is None:
-            if self._damage is None:
-                self._ended(self._next)
-            if self._next >= self._known or (item := self._damage) is None:
-                return None
+            self._ended(self._next, self._damage)
+            return None
         if isinstance(item, Exception):
             item = self._damage = _portable(item)
         else:

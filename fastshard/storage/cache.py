@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import struct
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -111,7 +112,8 @@ class Cache:
             step(*arguments)
         except OSError as error:
             self._failures.append(mine := object())
-            if self._failures[0] is mine:  # of all threads
+            # Once for all threads, and not for a copy that was discarded because the program is ending.
+            if self._failures[0] is mine and threading.main_thread().is_alive():
                 warnings.warn(
                     f"cannot write to the cache in {self._folder} ({error.strerror or error}), so shards that are not "
                     "in it are streamed. Free some space, set cache_size, or choose another cache_dir.",

@@ -26,6 +26,10 @@ _INPUT_STEP = 1 << 18
 _OUTPUT_STEP = 1 << 20  # bounds the memory of one read, however well the data compresses
 
 
+class Damaged(OSError):
+    """The bytes have arrived, but do not decompress."""
+
+
 def compression_of(magic: bytes) -> str | None:
     """The format of a file whose first `MAGIC_SIZE` bytes are `magic`: "gzip", "bzip2", "xz", "zstd" or None."""
     match = _MAGIC.match(magic)
@@ -102,10 +106,10 @@ class Decompressed:
         raise NotImplementedError
 
     def _cut(self) -> OSError:
-        return OSError(f"the {self._name} data is cut short")
+        return Damaged(f"the {self._name} data is cut short")
 
     def _damaged(self, error: Exception) -> OSError:
-        return OSError(f"the {self._name} data is damaged, or followed by something else ({error})")
+        return Damaged(f"the {self._name} data is damaged, or followed by something else ({error})")
 
 
 class _Members(Decompressed):

@@ -42,6 +42,10 @@ class Store:
     ) -> None:
         if not isinstance(storage_options, (Mapping, type(None))):
             raise TypeError(f"storage_options must be a dictionary, but is a {type(storage_options).__name__}")
+        if not hasattr(cache_size, "__float__"):
+            raise TypeError(f"cache_size is a number of bytes, such as 10 * 10**9, but is {cache_size!r}")
+        if any(str(name).lower() == "authorization" for name in storage_options or ()):
+            raise ValueError("headers go one level down: storage_options={'headers': {'Authorization': ...}}")
         self.storage_options = dict(storage_options or {})
         self._cache = None if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size)
 
@@ -75,6 +79,18 @@ class Store:
         with open(local_path(url), "rb", buffering=0) as file:
             return b"".join(file_range(file.fileno(), start, min(stop, os.fstat(file.fileno()).st_size), 1 << 30))
 
+    def read_companion(self, url: str, shard: str) -> bytes:
+        """A small file that belongs to `shard`. It is cached with it, and a cached shard never waits for it."""
+        if (cache := self._cache_for(shard)) is None:
+            return self.read(url)
+        if cache.has(shard) and not cache.has(url):
+            try:
+                _open_remote(url, self.storage_options).stat(Cancel(), quick=True)
+            except OSError:
+                raise FileNotFoundError(redacted(url)) from None
+        with self.open_raw(url) as file:
+            return file.read()
+
     def size(self, url: str) -> int | None:
         """The stored size, if it can be known without reading."""
         if not has_ranges(url):
@@ -84,7 +100,7 @@ class Store:
             return status.st_size if stat.S_ISREG(status.st_mode) else None
         if copy := self._good_copy(url, Cancel()):
             with copy.file:
-                return copy.size
+                return copy.version.size  # what the server declared, so that all ranks get one answer
         remote = self._remote(url)
         return retried(url, lambda: remote.stat(Cancel())).size
 
