@@ -1,0 +1,1 @@
+"""The `fastshard` command, one module for each of its commands."""

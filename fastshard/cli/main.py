@@ -1,0 +1,56 @@
+"""Parses the command line, and turns a user's mistake into one line.
+
+A command's module has `add_arguments(parser)` and `run(args)`, and its docstring's first line is its help. All are
+imported for `--help`, so they import the library inside their functions.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from fastshard import __version__
+from fastshard.cli.output import print_message
+
+COMMANDS = ("pack", "info", "ls", "cat", "verify", "index", "show", "bench")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fastshard", description="Make, inspect and time WebDataset tar shards.")
+    parser.add_argument("--version", action="version", version=f"fastshard {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"fastshard.cli.{name}") is None:
+            continue
+        module = importlib.import_module(f"fastshard.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print_message(f"warning: {message}")
+            status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # As in `ls | head`. Python flushes once more at exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        print_message("interrupted")
+        return 128 + signal.SIGINT
+    except (ValueError, OSError, ImportError) as error:
+        print_message(error)
+        return 1
