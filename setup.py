@@ -3,18 +3,22 @@
 import os
 import platform
 import shutil
+import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-BUILD = Path("build", "cython")
+# `build --debug` checks bounds, and leaves optimisation and sanitizers to CFLAGS; see `./dev sanitize`.
+CHECKED = "--debug" in sys.argv
+BUILD = Path("build", "cython-checked" if CHECKED else "cython")
+OPTIMISATION = [] if CHECKED else ["-O3", "-g0"]
 DIRECTIVES = {
     "language_level": 3,
-    "boundscheck": False,
+    "boundscheck": CHECKED,
     "wraparound": False,
     "cdivision": True,
-    "initializedcheck": False,
+    "initializedcheck": CHECKED,
     "auto_pickle": False,
 }
 
@@ -30,7 +34,7 @@ def extension(module: Path, source: Path, flags: list[str]) -> Extension:
     return Extension(
         ".".join(module.with_suffix("").parts),
         [str(source)],
-        extra_compile_args=["-O3", "-g0", "-fno-strict-aliasing", *flags],
+        extra_compile_args=[*OPTIMISATION, "-fno-strict-aliasing", *flags],
         libraries=["jpeg"] if module.stem == "_jpeg" else [],
     )
 
