@@ -46,7 +46,8 @@ def extensions() -> list[Extension]:
     BUILD.mkdir(parents=True, exist_ok=True)
     for name, flags in INSTRUCTION_SETS.items():
         module = RESAMPLER.with_stem(f"_resample_{name}")
-        found.append(extension(module, shutil.copy2(RESAMPLER, BUILD / module.name), flags))
+        # The unused lanes of a vector hold anything, so their arithmetic may overflow.
+        found.append(extension(module, shutil.copy2(RESAMPLER, BUILD / module.name), ["-fwrapv", *flags]))
     return found
 
 

@@ -111,6 +111,7 @@ def test_narrow_floats_round_as_torch_does(dtype):
     special = torch.tensor([0, 65504, 65519.9, 65520, 1e9, math.inf, -math.inf, math.nan, 6e-8, 2.98e-8, 1 + 2**-11])
     values = torch.randn(3, 40, 50) * 10 ** torch.empty(3, 40, 50).uniform_(-9, 6)
     values[0, 0, : len(special)] = special
+    values.view(torch.int32)[1, 0, :2] = torch.tensor([2**31 - 1, -1])  # NaNs that rounding could carry to zero
     result = fuse_transform(v2.Compose([v2.Normalize([0], [1]), v2.ToDtype(dtype)]))(values, Slot())
     torch.testing.assert_close(result, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 

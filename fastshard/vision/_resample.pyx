@@ -14,8 +14,8 @@ from libc.string cimport memcpy, memset
 from fastshard.vision._geometry cimport Axis, Geometry, flip
 from fastshard.vision._recipe cimport Arithmetic, Encoding, Recipe
 from fastshard.vision._simd cimport (
-    LANES, as_floats, as_ints, channel, finish_streaming, floats, interleave, ints, pack_pixels, splat, store_octets,
-    store_shorts, stream, to_floats, to_halves, to_ints, zip_lanes,
+    LANES, as_floats, as_ints, channel, finish_streaming, floats, if_less, interleave, ints, pack_pixels, splat,
+    store_octets, store_shorts, stream, to_floats, to_halves, to_ints, zip_lanes,
 )
 from fastshard.vision._sources cimport Source
 from fastshard.vision._taps cimport Taps, Weight, compute_taps
@@ -165,7 +165,8 @@ cdef inline ints encode(floats values, Encoding encoding) noexcept nogil:
     if encoding == Encoding.FLOAT16:
         return to_halves(values)
     if encoding == Encoding.BFLOAT16:
-        return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        # Rounding a NaN's payload could carry into the sign, and leave zero.
+        return if_less(splat(0x7F800000), bits & 0x7FFFFFFF, splat(0x7FC0), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
     return to_ints(values)
 
 

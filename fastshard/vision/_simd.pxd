@@ -97,6 +97,7 @@ cdef extern from *:
     ints to_ints(floats vector) noexcept nogil
     floats to_floats(ints vector) noexcept nogil
     ints to_halves(floats vector) noexcept nogil
+    ints if_less(ints a, ints b, ints yes, ints no) noexcept nogil
 
     # One half of a0 b0 a1 b1 ..., and one third of r0 g0 b0 r1 g1 b1 ... The last argument must be a literal.
     ints zip_lanes(ints a, ints b, int half) noexcept nogil
