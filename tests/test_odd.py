@@ -140,3 +140,12 @@ def test_odd_names_of_shards_and_their_folders(nginx, name):
             assert list(WebDataset(urls).to_tuple("x y")) == [(b"1", b"2")], (urls, indexed)
         assert fastshard.build_index(folder) == fastshard.build_index(folder.as_uri()) == 2
     assert len(ShardDataset(path)) == 1
+
+
+@needs_gnu_tar
+def test_archives_joined_by_gnu_tar(tmp_path):
+    for count in range(1, 21):
+        first = write_tar(tmp_path / "a.tar", [(f"a{number}.x", b"") for number in range(count)])
+        second = write_tar(tmp_path / "b.tar", [(f"b{number}.x", b"") for number in range(21 - count)])
+        subprocess.run(["tar", "--concatenate", "-f", first, second], check=True)
+        assert len(list(fastshard.WebDataset(first))) == 21

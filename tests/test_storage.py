@@ -397,3 +397,12 @@ def test_a_remote_listing_names_nothing_local(faulty):
         for bad in ({"shardlist": [{"url": url}]}, {"base": url, "shardlist": [{"url": "a"}]}, {"source_url": url}):
             with pytest.raises(ValueError, match="wids file names"):
                 listed(bad)
+
+
+def test_a_cached_shard_is_checked_also_where_head_is_refused(faulty, tmp_path):
+    store, url = Store(cache_dir=tmp_path), f"{faulty.url}/a.tar"
+    for content in (b"old" * 100, b"newer" * 100):
+        (faulty.root / "a.tar").write_bytes(content)
+        faulty.script = [{"status": 403}] * content.startswith(b"new")
+        with store.open_raw(url) as file:
+            assert file.read() == content

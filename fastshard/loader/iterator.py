@@ -157,6 +157,12 @@ class LoaderIterator(_BaseDataLoaderIter):
             for upcoming in dealer.upcoming() if dealer is not None and not self._runner.shuffle_buffer else ():
                 self._transfer.start(upcoming)
         self._num_yielded += 1
+        if self._num_yielded - 1 == self._IterableDataset_len_called and not iterates_as_built(self._work.dataset):
+            warnings.warn(
+                f"Length of IterableDataset {self._dataset} was reported to be {self._num_yielded - 1}, but more has "
+                "been fetched. With workers, each one iterates over its own copy unless the dataset splits itself.",
+                stacklevel=3,
+            )
         self._position.batches += 1
         stats = progress.stats
         stats.batches += 1

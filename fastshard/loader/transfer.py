@@ -49,6 +49,7 @@ class Transfer:
 
     def _prepare_thread(self) -> None:
         if self._index is not None:
+            torch.set_num_threads(1)  # as torch's pinning thread does, so that a copy does not take every core
             torch.accelerator.set_device_index(self._index)
 
     def _copy(self, batch: Any) -> tuple[Any, Any]:

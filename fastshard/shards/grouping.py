@@ -74,7 +74,7 @@ def group_members(parser: Parser, options: ReadOptions) -> list[Group]:
             runs[-1].fields[extension] = member
     except ShardError as error:
         damage = error.with_traceback(None)
-        runs = [run for run in runs if run.offset < error.offset]  # some damage shows only at the shard's end
+        runs = [run for run in runs if run.offset < (error.offset or 0)]  # some damage shows only at the end
     groups = _merge(runs)
     if damage is not None:
         groups = _complete(groups, runs)

@@ -31,6 +31,10 @@ _managers = per_process(dict[tuple[str | None, bool], urllib3.PoolManager])
 class _Response(http.client.HTTPResponse):
     """Reads whole pieces into used buffers, since fresh pages cost more to fault in than to fill."""
 
+    def _read_status(self) -> tuple[str, int, str]:
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if 101 < status < 200 else status, reason  # http.client takes other 1xx for the answer
+
     def read(self, amt: int | None = None) -> Any:
         if amt != PIECE:
             return super().read(amt)

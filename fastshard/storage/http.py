@@ -7,11 +7,12 @@ import email.utils
 import functools
 import re
 import ssl
+import string
 import time
 from collections.abc import Iterator, Mapping
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 from urllib3 import HTTPHeaderDict, exceptions
 
@@ -59,7 +60,7 @@ class HttpObject(Remote):
 
     def _body(self, response: Any, start: int) -> Body:
         read = functools.partial(self._read, response)
-        if response.status == 200 and "Content-Range" not in response.headers:
+        if response.status in (200, 203) and "Content-Range" not in response.headers:
             return Body(_version(response, _length(response)), 0, False, read)
         span = re.fullmatch(r"bytes[ =](?:(\d+)-\d+|\*)/(?:(\d+)|\*)", response.headers.get("Content-Range", ""))
         size = int(span[2]) if span and span[2] else None
@@ -83,7 +84,7 @@ class HttpObject(Remote):
             if quick or _length(response):
                 return _version(response, _length(response) or None)  # some servers say 0 to every HEAD
         except OSError as error:
-            if quick or isinstance(error, Transient):
+            if isinstance(error, Transient) or (quick and isinstance(error, FileNotFoundError)):
                 raise
         with self.get(0, 1, cancel) as body:  # a signature covers the method
             body.read(1)
@@ -115,7 +116,7 @@ class HttpObject(Remote):
             # After a 303 the client is to GET, which would report an upload as done.
             if not (location := response.get_redirect_location()) or (response.status == 303 and body is not None):
                 raise status_error(self.url, response.status, _retry_after(response))
-            at = urljoin(at, location)
+            at = urljoin(at, quote(location, string.punctuation, "latin-1"))  # http.client reads UTF-8 as that
             if not at.lower().startswith(("http://", "https://")):
                 break
         raise OSError(f"{redacted(self.url)} redirects in a circle, or away from HTTP. Check the URL and the server.")

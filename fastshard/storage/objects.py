@@ -107,7 +107,8 @@ class _Object(Remote):
         self._translating = functools.partial(_translating, url, storage_options)
 
     def _info(self) -> Mapping[str, Any]:
-        self._fs.invalidate_cache(self._path)
+        for path in (self._path, self._fs._parent(self._path)):  # adlfs would answer from the folder's listing
+            self._fs.invalidate_cache(path)
         return self._fs.info(self._path)
 
     def stat(self, cancel: Cancel, quick: bool = False) -> Version:
@@ -116,6 +117,8 @@ class _Object(Remote):
         answered.add(origin_of(self.url))
         if info["type"] == "directory":
             raise IsADirectoryError(f"{redacted(self.url)} is a folder. End its name with '/' to read its shards.")
+        if info.get("contentEncoding") == "gzip":
+            raise OSError(f"{redacted(self.url)} is served without ranges. Upload it without a Content-Encoding.")
         tag, date = (next((info[key] for key in keys if info.get(key)), None) for keys in (_TAGS, _DATES))
         return Version.of(info["size"], tag, date)
 
@@ -129,6 +132,8 @@ class _Object(Remote):
     def _read(self, start: int, stop: int, cancel: Cancel) -> bytes:
         with self._translating():
             data = self._fs.cat_file(self._path, start=start, end=stop)
+        if len(data) > stop - start:
+            raise OSError(f"the driver of {redacted(self.url)} ignores ranges. Read it through a 'pipe:' command.")
         self.check(self.stat(cancel))  # fsspec does not say which version the data came from
         return data
 

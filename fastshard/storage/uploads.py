@@ -173,6 +173,8 @@ def _put_object(url: str, options: Options, source: IO[bytes]) -> None:
     if scheme_of(url) in _ATOMIC_SCHEMES:
         files.put_file(_path_of(source), path)
         return
+    if files.isdir(path):
+        raise IsADirectoryError(f"{redacted(url)} is a folder; name a file in it")
     folder, slash, _ = path.rpartition("/")
     hidden = f"{folder}{slash}.fastshard-{os.urandom(8).hex()}.partial"
     try:

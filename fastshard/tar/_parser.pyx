@@ -333,6 +333,8 @@ cdef class Parser:
             # A padding writer's last record can show that what passed for a bare end marker was none.
             if self.bare_gap and self.position % (RECORD * BLOCK) == 0:
                 start = self.bare_gap
+            elif last and blocks % RECORD == 0 and zeros <= 2 * RECORD + 2:  # `tar --concatenate` pads twice
+                return 0
             elif last and zeros <= max(RECORD, blocks & -blocks) + 1:  # other record sizes are powers of two
                 return 0
             self.damaged(
