@@ -164,7 +164,7 @@ class Opener:
             vars(self._source).pop("counts", None)
             raise ValueError(
                 f"{redacted(self._source.urls[shard])} holds {found:,} samples, but was counted as {count:,}. "
-                "It has changed, or the file of counts beside it is wrong; fastshard.build_index(urls) counts anew."
+                "It has changed, or the file of counts beside it is wrong; 'fastshard index' counts anew."
             )
 
 

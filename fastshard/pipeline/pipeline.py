@@ -20,7 +20,7 @@ from fastshard.pipeline.stage import PipelineStage, name_of
 from fastshard.pipeline.steps import common_steps, items_after, unpredictable
 from fastshard.shards.counts import quick_to_count
 
-_LONG_SCAN = "counting its samples would take a long scan; run fastshard.build_index(urls) once"
+_LONG_SCAN = "counting its samples would take a long scan; run 'fastshard index' once"
 Self = TypeVar("Self", bound="DataPipeline")
 
 
