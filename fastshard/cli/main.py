@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
+import io
 import os
 import signal
 import sys
@@ -16,7 +17,8 @@ import warnings
 from collections.abc import Sequence
 
 from fastshard import __version__
-from fastshard.cli.output import print_message
+from fastshard.cli.output import error_text, print_message
+from fastshard.errors import WorkerError
 
 COMMANDS = ("pack", "info", "ls", "cat", "verify", "index", "show", "bench")
 
@@ -38,6 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a key need not fit the locale
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_message(f"warning: {message}")
@@ -51,6 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print_message("interrupted")
         return 128 + signal.SIGINT
-    except (ValueError, OSError, ImportError) as error:
-        print_message(error)
+    except (ValueError, OSError, ImportError, WorkerError) as error:
+        print_message(error_text(error))
         return 1

@@ -6,11 +6,14 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from fastshard.errors import redacted
 
 # Control characters, line separators, the marks that reorder text, and bytes of a name that were not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_HANDLER_REMEDY = re.compile(r"(, or pass handler=fastshard\.\w+[ \w()]*|\. To skip the rest of it, pass a handler)\.$")
 
 
 def printable(text: str) -> str:
@@ -35,3 +38,30 @@ def progress(total: int | None, unit: str, description: str) -> Iterator[Any]:
     hidden = not sys.stderr.isatty()
     with tqdm(total=total, unit=unit, unit_scale=unit == "B", desc=description, disable=hidden, leave=False) as bar:
         yield bar
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column is aligned left, and the others right."""
+    rows = [list(map(printable, row)) for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows))
+    for name, *cells in rows:
+        print("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]))
+
+
+def size_text(size: float) -> str:
+    for unit, scale in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def error_text(error: BaseException) -> str:
+    """The error without secrets, and with the remedies that a command offers in place of Python's."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{redacted(error.filename)}: {error.strerror}"
+    text = _HANDLER_REMEDY.sub(".", redacted(error))
+    return text.replace("pass require_end=False", "pass --no-require-end")

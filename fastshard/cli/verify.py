@@ -1,0 +1,192 @@
+"""Check structure, checksums and keys, and list every problem."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import functools
+import json
+import threading
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fastshard.cli.output import counted, error_text, print_json, printable, progress
+from fastshard.cli.shards import Items, add_shard_arguments, at_least, fields_of, named_shards, read_rows, read_samples
+from fastshard.errors import DecodingError, ShardError, redacted
+
+if TYPE_CHECKING:
+    from fastshard.codecs import Decoder
+    from fastshard.shards.grouping import ReadOptions
+
+Problem = dict[str, Any]
+_current = threading.local()  # `checked` is the shard that this thread is reading
+
+
+@dataclass
+class Checked:
+    """What one shard holds. Its keys are kept as hashes, and compressed for naming the few that repeat."""
+
+    url: str
+    indexed: bool = False
+    hashes: Any = None
+    packed_keys: bytes = b""
+    undecoded: set[str] = field(default_factory=set)
+    problems: dict[str, Problem] = field(default_factory=dict)  # by message, since two passes can meet one flaw
+
+    def note(self, error: Exception) -> None:
+        where = {name: getattr(error, source, None) for name, source in (("key", "key"), ("field", "k"))}
+        message = error_text(error)
+        self.problems[message] = _problem(self.url, message, offset=getattr(error, "offset", None), **where)
+
+
+def _problem(url: str, message: str, **where: Any) -> Problem:
+    return {"shard": redacted(url), "offset": None, "key": None, "field": None, **where, "message": message}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shard_arguments(parser)
+    parser.add_argument("--decode", action="store_true", help="also decode every field; no code from a shard is run")
+    parser.add_argument("--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: 8)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from fastshard.shards.threads import SCAN_THREADS, in_threads
+
+    urls, options = named_shards(args)
+    check = functools.partial(_check, options=options, decoder=_decoder() if args.decode else None)
+    shards: list[Checked] = []
+    problems: list[Problem] = []
+
+    def report(problem: Problem) -> None:
+        problems.append(problem)
+        if not args.json:
+            bar.clear()
+            print(printable(problem["message"]))
+
+    with _bad_indexes_noted(), progress(len(urls), "shard", "verifying") as bar:
+        for shard in in_threads(check, urls, args.jobs or SCAN_THREADS):
+            shards.append(shard)
+            for problem in shard.problems.values():
+                report(problem)
+            bar.update(1)
+        for problem in _repeated_keys(shards):
+            report(problem)
+    samples, indexed = sum(len(shard.hashes) for shard in shards), sum(shard.indexed for shard in shards)
+    if not samples and not problems:
+        report(_problem(urls[0], "the shards hold no sample. A sample's members are named KEY.FIELD, as in 01.jpg."))
+    undecoded = sorted(set().union(*(shard.undecoded for shard in shards)))
+    if args.json:
+        totals = {"shards": len(urls), "indexed": indexed, "samples": samples}
+        print_json({**totals, "fields_without_decoder": undecoded, "problems": problems})
+    else:
+        print(f"{counted(len(problems), 'problem')}; read {counted(samples, 'sample')} in", counted(len(urls), "shard"))
+        if unchecked := sum(len(shard.hashes) > 0 and not shard.indexed for shard in shards):
+            print(f"{counted(unchecked, 'shard')} had no checksums to compare; 'fastshard index' adds them")
+        if undecoded:
+            print(printable(f"not decoded, for want of a known format: {', '.join(undecoded)}"))
+    return int(bool(problems))
+
+
+def _decoder() -> Decoder:
+    from fastshard.codecs import Decoder, torch_audio, torch_video
+
+    return Decoder(["pil", torch_audio, torch_video])
+
+
+@contextlib.contextmanager
+def _bad_indexes_noted() -> Iterator[None]:
+    """A reader only warns of a stale or damaged index. Here it is a problem."""
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def note(message: Any, *details: Any) -> None:
+            if str(message).startswith("the index "):
+                _current.checked.note(message)
+            else:
+                show(message, *details)
+
+        warnings.filterwarnings("always", "the index ")
+        warnings.showwarning = note  # type: ignore[assignment]
+        yield
+
+
+def _check(url: str, options: ReadOptions, decoder: Decoder | None) -> Checked:
+    import numpy as np
+
+    checked = _current.checked = Checked(url)
+    keys = []
+    try:
+        for item in _items(checked, options):
+            if isinstance(item, Exception):
+                checked.note(item)
+                continue
+            keys.append(item["__key__"])
+            if decoder is not None:
+                _decode(item, decoder, checked)
+    except (ValueError, OSError) as error:
+        checked.note(error)
+    checked.hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+    checked.packed_keys = zlib.compress(json.dumps(keys).encode(), 1)
+    return checked
+
+
+def _items(checked: Checked, options: ReadOptions) -> Items:
+    """Walks a local shard's headers whatever is recorded of it. An index also leads past a damaged header."""
+    import numpy as np
+
+    from fastshard.shards.indexfile import CHECKSUM
+    from fastshard.shards.scan import Scan, scan_headers
+    from fastshard.shards.sidecars import sidecar_table, stream_index
+    from fastshard.storage.files import local_path
+    from fastshard.storage.streams import is_stream
+
+    url = checked.url
+    if is_stream(url):
+        checked.indexed = stream_index(url, options)[0] is not None
+        return read_samples(url, options)
+    with open(local_path(url), "rb") as file:
+        scan = scan_headers(file.fileno(), url, options)
+        table = sidecar_table(file.fileno(), url, options.require_end)
+    if table is None:
+        return read_rows(url, options, scan)
+    checked.indexed = True
+    if scan.first_damage is not None:
+        checked.note(scan.first_damage)
+    elif not np.array_equal(scan.table, table[:, :CHECKSUM]):
+        checked.note(ShardError(url, 0, "the shard does not match its index. Run 'fastshard index' on it."))
+    return read_rows(url, options, Scan(table, scan.stamp))
+
+
+def _decode(sample: dict[str, Any], decoder: Decoder, checked: Checked) -> None:
+    for name, data in fields_of(sample).items():
+        try:
+            if decoder.decode_field(sample, name) is data:
+                checked.undecoded.add(name)
+        except DecodingError as error:
+            if isinstance(error.__cause__, ImportError):  # this machine's fault, and the same for every sample
+                raise error.__cause__ from None
+            checked.note(error)
+
+
+def _repeated_keys(shards: Sequence[Checked]) -> Iterator[Problem]:
+    import numpy as np
+
+    hashes = np.concatenate([shard.hashes for shard in shards])
+    hashes.sort()
+    repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+    places = collections.defaultdict(list)
+    for shard in shards if len(repeated) else ():
+        nearest = repeated.take(repeated.searchsorted(shard.hashes), mode="clip")
+        if len(rows := np.flatnonzero(nearest == shard.hashes)):
+            keys = json.loads(zlib.decompress(shard.packed_keys))
+            for row in rows.tolist():
+                places[keys[row]].append(shard.url)
+    for key, urls in places.items():
+        if len(urls) > 1:  # else two keys only shared a hash
+            names = ", ".join(map(redacted, dict.fromkeys(urls)))
+            message = f"{len(urls):,} samples have the key {key!r}, in {names}. Give each sample its own key."
+            yield _problem(urls[1], message, key=key)
