@@ -5,14 +5,15 @@ The exit status is 1 if a contender fails or delivers other work than its peers;
 
 import argparse
 import json
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks import measure, photos, report, servers, workloads
-from benchmarks.contenders import CONTENDERS, SUBJECT
+from benchmarks import environments, measure, photos, report, servers, workloads
+from benchmarks.contenders import CONTENDERS, PEERS, SUBJECT
 from benchmarks.data import Store
+from benchmarks.launch import Launcher
 
 
 def main() -> int:
@@ -28,28 +29,34 @@ def main() -> int:
         parser.error(f"--json: there is no folder {args.json.parent}")
 
     knobs = {name: getattr(args, name) for name in ("workers", "epochs", "rounds", "scale")}
-    settings = measure.Settings(Store(args.data, args.images), deadline=args.deadline, only=args.only, **knobs)
-    if args.memory:
-        results = [
-            measure.growth(workload, name, settings)
-            for workload in chosen
-            for name in workload.contenders(args.only or [SUBJECT])
-        ]
-    else:
-        results = [measure.speed(workload, settings) for workload in chosen]
     outcome = {
         "experiment": "memory" if args.memory else "speed",
-        "machine": report.machine(),
+        "machine": report.machine(args.data, {name for names in chosen.values() for name in names}),
         "settings": {**knobs, "images": args.images.name if args.images else "generated"},
-        "results": results,
+        "results": [],
     }
+    with closing(Launcher(Store(args.data, args.images), args.deadline)) as launcher:
+        for result in _results(chosen, measure.Settings(launcher, seconds=args.seconds, **knobs), args.memory):
+            # Shown and saved at once, so that a run that is cut short keeps what it has.
+            outcome["results"].append(result)
+            if args.json:
+                args.json.write_text(json.dumps(outcome, indent=2) + "\n")
+            if len(chosen) > 1:
+                print(report.tables(outcome["experiment"], [result]), end="\n\n", file=sys.stderr)
     print(report.markdown(outcome))
-    if args.json:
-        args.json.write_text(json.dumps(outcome, indent=2) + "\n")
-    return int(any(result["problems"] for result in results))
+    return int(any(result["problems"] for result in outcome["results"]))
 
 
-def _choose(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[workloads.Workload]:
+def _results(chosen: dict[str, list[str]], settings: measure.Settings, memory: bool) -> Iterator[dict]:
+    for name, contenders in chosen.items():
+        if memory:
+            yield from (measure.growth(workloads.WORKLOADS[name], contender, settings) for contender in contenders)
+        else:
+            yield measure.speed(workloads.WORKLOADS[name], contenders, settings)
+
+
+def _choose(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, list[str]]:
+    """Return the contenders of each workload that can run here."""
     try:
         chosen = workloads.select(args.names or (["160px"] if args.memory else list(workloads.GROUPS)))
     except KeyError as error:
@@ -58,15 +65,21 @@ def _choose(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[w
         parser.error(f"--memory needs workloads that read shards, unlike {', '.join(unfit)}")
     if not (chosen := [workload for workload in chosen if workload.contenders(args.only)]):
         parser.error(f"--only: {', '.join(args.only)} runs none of these workloads")
-    for workload in list(chosen):
-        if program := servers.missing(workload.server, workload.contenders(args.only)):
+    runnable = {}
+    for workload in chosen:
+        names = workload.contenders(args.only or ([SUBJECT] if args.memory else []))
+        if absent := [name for name in names if not environments.python_of(name, args.data)]:
+            remedy = "python -m benchmarks.setup_peers installs them"
+            print(f"{workload.name}: skipped {', '.join(absent)}; {remedy}", file=sys.stderr)
+        if program := servers.missing(workload.server, names):
             print(f"{workload.name}: skipped, because {program} is not installed", file=sys.stderr)
-            chosen.remove(workload)
-    return chosen
+        elif names != absent:
+            runnable[workload.name] = [name for name in names if name not in absent]
+    return runnable
 
 
 def _parser() -> argparse.ArgumentParser:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastshard-benchmarks")
+    cache, contenders = environments.CACHE, [*CONTENDERS, *PEERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="workloads or groups (default: all; with --memory, 160px)")
@@ -75,8 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=_at_least(1, int), default=1, help="epochs in each trial (default: %(default)s)")
     add("--rounds", type=_at_least(1, int), default=3, help="timed trials; the median counts (default: %(default)s)")
     add("--scale", type=_at_least(0, float), default=1.0, help="multiplies the samples in an epoch")
+    add("--seconds", type=_at_least(0, float), help="repeat a timing's epochs this long (default: 3 in `peers`, or 0)")
     add("--deadline", type=_at_least(0, float), default=600, help="seconds allowed to a trial (default: %(default)s)")
-    add("--only", action="append", default=[], choices=CONTENDERS, help="run this contender alone; may be repeated")
+    add("--only", action="append", default=[], choices=contenders, help="run this contender alone; may be repeated")
     add("--data", type=_path, default=str(cache), metavar="DIR", help="keeps prepared data (default: %(default)s)")
     add("--json", type=_path, metavar="FILE", help="also write the results there, with every round")
     add("--list", action="store_true", help="list the workloads")

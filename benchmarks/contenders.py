@@ -1,6 +1,7 @@
 """The libraries that compete, each presented to a program under the same names."""
 
 import importlib
+from dataclasses import dataclass, field
 from typing import Any
 
 SUBJECT = "fastshard"
@@ -12,6 +13,48 @@ CONTENDERS = {
     LOCAL: ("fastshard",),
     "webdataset": ("webdataset", "torch.utils.data"),
     "torch": ("torch.utils.data",),
+    "plain-read": ("io",),
+}
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A contender with programs of its own."""
+
+    module: str  # in `benchmarks.peers`
+    environment: str | None = None  # of `environments.RECIPES`; without one it runs where fastshard does
+    loose_files: bool = False  # reads a folder per class in place of shards
+    notes: dict[str, list[str]] = field(default_factory=dict)  # by program: how its work differs
+    first_field: dict[str, str] = field(default_factory=dict)  # by program: a pattern for what it delivers instead
+
+
+FLOOR = "floor"  # shown beside the peers, but no rival
+LOOSE, OWN_FORMAT = "reads loose files, not tars", "needs its own file format"
+THREADS = "a pool of threads in the training process"
+PEERS = {
+    "webdataset-pillow": Peer("webdataset"),
+    "webdataset-simd": Peer("webdataset", "pillow-simd"),
+    "torch-dataloader": Peer("dataloader", loose_files=True, notes={"training": [LOOSE]}),
+    "dali": Peer(
+        "dali",
+        "dali",
+        notes={"shuffled_text": ["leaves text undecoded, as padded bytes"]},
+        first_field={"shuffled_text": r"torch\.uint8\[\d+\]"},
+    ),
+    "ffcv": Peer(
+        "ffcv",
+        "ffcv",
+        notes={"training": [OWN_FORMAT, "box filter, not Pillow's antialiasing; fast DCT; channels-last"]},
+        first_field={"training": r"torch\.float32\[3, 224, 224\] channels-last"},
+    ),
+    "spdl": Peer("spdl", "spdl", notes={"ready_tensors": [THREADS]}),
+    "litdata": Peer("litdata", "litdata", notes={"training": [OWN_FORMAT], "shuffled_text": [OWN_FORMAT]}),
+    "torchdata": Peer("torchdata", "torchdata", True, notes={"training": [LOOSE], "ready_tensors": [THREADS]}),
+    FLOOR: Peer(
+        "floor",
+        notes={"training": ["only decodes the cropped region, from memory, and delivers no pixels"]},
+        first_field={"training": r"torch\.int64\[\]"},
+    ),
 }
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LOG = "log"  # the file in `scratch` that gets the trial's output
+
 
 @dataclass(frozen=True)
 class Job:
@@ -13,4 +15,5 @@ class Job:
     corpus: str = ""  # the folder to read
     url: str = ""  # where a server offers that folder
     scratch: str = ""  # an empty folder to write in
+    seconds: float = 0  # a timing repeats its epochs until this much has passed
     audit: bool = False  # inspect what is delivered and sample memory; the timings are then worthless

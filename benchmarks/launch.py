@@ -1,80 +1,111 @@
-"""Runs a job in a fresh process, under a deadline, and watches an audit's memory from outside."""
+"""Runs each job in a fresh fork of a process that has done its contender's imports, under a deadline."""
 
-import json
 import os
 import signal
 import subprocess
-import sys
+import tempfile
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from multiprocessing import Pipe
 from pathlib import Path
 
 import psutil
 
-from benchmarks import servers
+from benchmarks import environments, footprint, servers
 from benchmarks.contenders import LOCAL
 from benchmarks.data import Store
-from benchmarks.job import Job
+from benchmarks.job import LOG, Job
 from benchmarks.workloads import WORKLOADS
 
-SAMPLING_PAUSE = 0.01
+# Reading a footprint walks page tables, so the pause grows with that cost.
+LEAST_PAUSE, PAUSE_PER_READING = 0.01, 5
 
 
 class TrialError(Exception):
     """A trial crashed or passed its deadline."""
 
 
-def launch(job: Job, store: Store, deadline: float) -> dict:
-    """Return the trial's result. An audit's also holds `peak_pss`, in bytes, for each epoch."""
-    server = None if job.contender == LOCAL else WORKLOADS[job.workload].server
-    with (
-        store.scratch() as scratch,
-        Path(scratch, "log").open("w+", errors="replace") as log,
-        servers.serving(server, job.corpus, scratch) as url,
-    ):
-        result_file = Path(scratch, "result.json")
-        order = json.dumps(asdict(replace(job, scratch=scratch, url=url)))
-        process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.trial", order, str(result_file)],
-            cwd=Path(__file__).parent.parent,
-            # An empty cache folder: no trial gains from an index that an earlier one built.
-            env={**os.environ, "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": scratch, "no_proxy": "127.0.0.1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+class Launcher:
+    """Keeps one idle `benchmarks.trial` for each contender that it has met, until it is closed."""
+
+    def __init__(self, store: Store, deadline: float) -> None:
+        self.store = store
+        self.deadline = deadline
+        self._parents: dict[str, _Parent] = {}
+
+    def start(self, contender: str) -> "_Parent":
+        """Begin the contender's imports, unless they are done, and do not wait for them."""
+        if contender not in self._parents:
+            self._parents[contender] = _Parent(contender, self.store.root)
+        return self._parents[contender]
+
+    def run(self, job: Job) -> dict:
+        """Return the trial's result. An audit's also holds `peak_pss`, in bytes, for each epoch."""
+        parent = self.start(job.contender)
+        server = None if job.contender == LOCAL else WORKLOADS[job.workload].server
+        with self.store.scratch() as scratch, servers.serving(server, job.corpus, scratch) as url:
+            try:
+                return parent.run(replace(job, scratch=scratch, url=url), self.deadline)
+            except BaseException:
+                self._parents.pop(job.contender).close()
+                raise
+
+    def close(self) -> None:
+        while self._parents:
+            self._parents.popitem()[1].close()
+
+
+class _Parent:
+    def __init__(self, contender: str, data: Path) -> None:
+        self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [environments.python_of(contender, data), "-m", "benchmarks.trial", contender, str(theirs.fileno())],
+                cwd=Path(__file__).parent.parent,
+                env={**os.environ, **environments.OFFLINE, "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"},
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=self.log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def run(self, job: Job, deadline: float) -> dict:
+        end = time.monotonic() + deadline
         try:
-            readings = _watch_memory(process, deadline) if job.audit else []
-            process.wait(0 if job.audit else deadline)
-        except subprocess.TimeoutExpired:
-            raise TrialError(f"still running after {deadline:g} s; raise --deadline or lower --scale") from None
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        if process.returncode:
-            log.seek(0)
-            raise TrialError(f"exit status {process.returncode}\n{log.read().strip()}")
-        result = json.loads(result_file.read_text())
-    if job.audit:
-        ends = result.pop("epoch_ends")
-        result["peak_pss"] = [
-            max((pss for moment, pss in readings if start < moment <= end), default=None)
-            for start, end in zip([0, *ends], ends)
-        ]
-    return result
+            self.connection.send(job)
+            readings = self._watch_memory(end) if job.audit else []
+            if not self.connection.poll(max(end - time.monotonic(), 0)):
+                raise TrialError(f"still running after {deadline:g} s; raise --deadline or lower --scale")
+            status, result = self.connection.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            self.log.seek(0)
+            raise TrialError(f"exit status {status}\n{self.log.read().strip()}") from None
+        if status:
+            raise TrialError(f"exit status {status}\n{Path(job.scratch, LOG).read_text(errors='replace').strip()}")
+        if job.audit:
+            ends = result.pop("epoch_ends")
+            result["peak_pss"] = [
+                max((pss for moment, pss in readings if start < moment <= end), default=None)
+                for start, end in zip([result.pop("start"), *ends], ends)
+            ]
+        return result
 
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+        self.log.close()
 
-def _watch_memory(process: subprocess.Popen, deadline: float) -> list[tuple[float, int]]:
-    root, readings, end = psutil.Process(process.pid), [], time.monotonic() + deadline
-    while process.poll() is None and (now := time.monotonic()) < end:
-        # A reading during which a worker ends would count shared pages twice, so it is dropped.
-        with suppress(psutil.Error):
-            family = [root, *root.children(recursive=True)]
-            sizes = [member.memory_full_info().pss for member in family]
-            if all(member.memory_info().rss for member, size in zip(family, sizes) if size):
-                readings.append((now, sum(sizes)))
-        time.sleep(SAMPLING_PAUSE)
-    return readings
+    def _watch_memory(self, end: float) -> list[tuple[float, int]]:
+        parent, readings, pause = psutil.Process(self.process.pid), [], LEAST_PAUSE
+        while not self.connection.poll(pause) and (now := time.monotonic()) < end:
+            cpu = time.thread_time()
+            if pss := footprint.of_trial(parent):
+                readings.append((now, pss))
+            pause = max(PAUSE_PER_READING * (time.thread_time() - cpu), LEAST_PAUSE)
+        return readings

@@ -13,16 +13,17 @@ import torch
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from benchmarks import data, datasets, readers
+from benchmarks import commands, data, datasets, readers
 from benchmarks.contenders import Library
 from benchmarks.job import Job
 
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 AUGMENT = T.Compose(
     [
         T.RandomResizedCrop(224),
         T.RandomHorizontalFlip(),
         T.ToTensor(),
-        T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        T.Normalize(MEAN, STD),
     ]
 )
 
@@ -83,8 +84,17 @@ def text(lib: Library, job: Job) -> Iterable:
     return lib.DataLoader(dataset, batch_size=None, num_workers=job.workers)
 
 
+def shuffled_text(lib: Library, job: Job) -> Iterable:
+    dataset = lib.WebDataset(_shards(job), shardshuffle=True, seed=0).shuffle(1000).decode().to_tuple("txt", "cls")
+    return lib.DataLoader(dataset, batch_size=256, num_workers=job.workers)
+
+
 def write(lib: Library, job: Job) -> Iterable:
     return _Writing(lib.ShardWriter, _samples(job.corpus), job.scratch)
+
+
+def command(lib: Library, job: Job, name: str) -> Iterable:
+    return commands.Command(name, job)
 
 
 def ready_tensors(lib: Library, job: Job, num_workers: int | None = None) -> Iterable:

@@ -9,15 +9,20 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.contenders import SUBJECT
+from benchmarks.contenders import PEERS, SUBJECT
+from benchmarks.environments import RECIPES, folder_of
 from benchmarks.workloads import GROUPS, NEVER_SLOWER, WORKLOADS
 
 PACKAGES = "fastshard", "webdataset", "torch", "torchvision", "Pillow", "Pillow-SIMD", "numpy", "isal"
 
 
-def machine() -> dict:
+def machine(data: Path, contenders: set[str]) -> dict:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = {found.name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    for name in sorted({PEERS[contender].environment for contender in contenders & set(PEERS)} - {None}):
+        path = list(map(str, folder_of(name, data).glob("lib/*/site-packages")))
+        package = RECIPES[name].pip[-1].split()[-1]
+        versions.update({found.name: found.version for found in metadata.distributions(name=package, path=path)})
     return {
         "cpu": model[1] if model else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
@@ -33,21 +38,33 @@ def listing() -> str:
 
 
 def markdown(report: dict) -> str:
-    host, results = report["machine"], report["results"]
+    host = report["machine"]
     sections = [
         f"{host['cpu']}, {host['cores']} cores, {host['memory'] / 2**30:.0f} GiB, {host['system']}\n"
         + ", ".join(f"{name} {version}" for name, version in host["versions"].items())
         + "\n"
         + ", ".join(f"{name}: {value}" for name, value in report["settings"].items()),
-        _growth_table(results) if report["experiment"] == "memory" else _speed_table(results),
+        tables(report["experiment"], report["results"]),
+    ]
+    return "\n\n".join(sections)
+
+
+def tables(experiment: str, results: list[dict]) -> str:
+    sections = [
+        _growth_table(results) if experiment == "memory" else _speed_table(results),
         "\n".join(_request_counts(results)),
         "\n".join(f"- {result['workload']}: {problem}" for result in results for problem in result["problems"]),
     ]
     return "\n\n".join(filter(None, sections))
 
 
+def marks(figures: dict, notes: dict[str, int]) -> str:
+    """Return the footnote marks of a contender's declared differences, and number the new ones in `notes`."""
+    return "".join(f" [{notes.setdefault(note, len(notes) + 1)}]" for note in figures["notes"])
+
+
 def _speed_table(results: list[dict]) -> str:
-    rows = []
+    rows, notes = [], {}
     for result in results:
         has_batches = not WORKLOADS[result["workload"]].writes
         for name, figures in result["contenders"].items():
@@ -55,6 +72,7 @@ def _speed_table(results: list[dict]) -> str:
             if figures is None:
                 row.append("failed")
             else:
+                row[1] += marks(figures, notes)
                 row += [
                     f"{figures['samples_per_second']:,.0f}",
                     f"{figures['cpu_seconds_per_sample'] * 1e6:,.2f}",
@@ -66,7 +84,8 @@ def _speed_table(results: list[dict]) -> str:
                     row += [f"**{ratio:.2f}x**", f"{_target(result['target'])}, {verdict}"]
             rows.append(row)
     header = ["workload", "contender", "samples/s", "CPU µs/sample", "peak PSS, MB", "first batch, ms"]
-    return _table([*header, "ratio", "target"], rows)
+    legend = "".join(f"\n- [{number}] {note}" for note, number in notes.items())
+    return _table([*header, "ratio", "target"], rows) + (legend and f"\n{legend}")
 
 
 def _request_counts(results: list[dict]) -> Iterator[str]:

@@ -1,8 +1,15 @@
-"""Runs one job in this process: `python -m benchmarks.trial JOB_AS_JSON RESULT_FILE`."""
+"""`python -m benchmarks.trial CONTENDER DESCRIPTOR` imports a contender, then forks for each job that it is sent.
 
+The parent runs no job itself, so each trial starts as a new program does after its imports.
+"""
+
+import gc
+import importlib
 import json
+import multiprocessing
 import os
 import resource
+import socket
 import sys
 import time
 from collections import deque
@@ -10,27 +17,54 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from itertools import islice
+from itertools import count, islice
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 import torch
 
 from benchmarks import programs, servers
-from benchmarks.contenders import Library
-from benchmarks.job import Job
+from benchmarks.contenders import PEERS, Library
+from benchmarks.job import LOG, Job
 from benchmarks.work import tally
 from benchmarks.workloads import WORKLOADS
 
 
-def run(job: Job) -> dict:
+def serve(contender: str, connection: Connection) -> None:
+    """Answer each job with its exit status and its result."""
+    if contender in PEERS:
+        socket.getaddrinfo = _refuse_network
+        module, arguments = importlib.import_module(f"benchmarks.peers.{PEERS[contender].module}"), ()
+    else:
+        module, arguments = programs, (Library(contender),)
+
+    def trial(job: Job, result: Path) -> None:
+        connection.close()
+        with Path(job.scratch, LOG).open("w") as log:
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(log.fileno(), stream.fileno())
+        os.environ["XDG_CACHE_HOME"] = job.scratch  # empty, so that no trial gains from an earlier one's index
+        workload = WORKLOADS[job.workload]
+        build = partial(getattr(module, workload.program), *arguments, job, **workload.options)
+        result.write_text(json.dumps(run(build, job)))
+
+    with suppress(EOFError):
+        while job := connection.recv():
+            result = Path(job.scratch, "result.json")
+            process = multiprocessing.get_context("fork").Process(target=trial, args=(job, result))
+            process.start()
+            process.join()
+            connection.send((process.exitcode, None if process.exitcode else json.loads(result.read_text())))
+
+
+def run(build: Callable[[], Iterable], job: Job) -> dict:
     """Return the job's timings or, for an audit, the work that it delivered."""
-    workload = WORKLOADS[job.workload]
-    build = partial(getattr(programs, workload.program), Library(job.contender), job, **workload.options)
     torch.manual_seed(0)
-    build()  # lazy imports and the program's inputs stay outside the clock
-    run_epochs = partial(_audit if job.audit else _time, build, job.epochs)
-    if not workload.caches:
+    build()  # lazy imports, conversions and the program's inputs stay outside the clock
+    gc.collect()  # touches every object, so that copying the parent's pages stays outside it too
+    run_epochs = partial(_audit, build, job.epochs) if job.audit else partial(_time, build, job.epochs, job.seconds)
+    if not WORKLOADS[job.workload].caches:
         return run_epochs()
     deque(build(), maxlen=0)  # the first epoch, which fills the cache
     os.sync()
@@ -38,22 +72,30 @@ def run(job: Job) -> dict:
     return {**run_epochs(), "data_requests": servers.data_requests(job.scratch) - before}
 
 
-def _time(build: Callable[[], Iterable], epochs: int) -> dict:
+def _refuse_network(host: str, *arguments: object, **options: object) -> None:
+    """Python's HTTP clients all start here, so this stops any version check that `environments.OFFLINE` misses."""
+    raise PermissionError(f"a peer may contact no host, but looked up {host}")
+
+
+def _time(build: Callable[[], Iterable], epochs: int, least_seconds: float) -> dict:
     cpu, start = _cpu_seconds(), time.perf_counter()
     loader = build()
     items, first_batches = 0, []
-    for _ in range(epochs):
+    for done in count(1):
         iterator = iter(loader)
         items += sum(1 for _ in islice(iterator, 1))
         first_batches.append(time.perf_counter() - start)
         # Only a count: looking inside the items would cost more than the fastest loaders do.
         for _ in iterator:
             items += 1
-    seconds = time.perf_counter() - start
-    return {"seconds": seconds, "cpu_seconds": _cpu_seconds() - cpu, "first_batch": first_batches[0], "items": items}
+        if done % epochs == 0 and (seconds := time.perf_counter() - start) >= least_seconds:
+            break
+    cpu = _cpu_seconds() - cpu
+    return {"seconds": seconds, "cpu_seconds": cpu, "first_batch": first_batches[0], "items": items, "epochs": done}
 
 
 def _audit(build: Callable[[], Iterable], epochs: int) -> dict:
+    start = time.monotonic()  # the same clock in every process
     loader = build()
     items, works, epoch_ends = 0, [], []
 
@@ -65,8 +107,8 @@ def _audit(build: Callable[[], Iterable], epochs: int) -> dict:
 
     for _ in range(epochs):
         works.append(asdict(tally(counted())))
-        epoch_ends.append(time.monotonic())  # the same clock in every process
-    return {"works": works, "epoch_ends": epoch_ends, "items": items}
+        epoch_ends.append(time.monotonic())
+    return {"works": works, "start": start, "epoch_ends": epoch_ends, "items": items}
 
 
 def _cpu_seconds() -> float:
@@ -80,4 +122,4 @@ def _cpu_seconds() -> float:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(run(Job(**json.loads(sys.argv[1])))))
+    serve(sys.argv[1], Connection(int(sys.argv[2])))

@@ -1,12 +1,13 @@
 """Sums up what an epoch delivered, whatever its order and batching, so that contenders can be compared."""
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import read_shards
+from benchmarks.data import CLASSES, read_shards
 
 
 @dataclass
@@ -23,7 +24,7 @@ def tally(items: Iterable) -> Work:
         for described, labels in _unpack(item):
             samples += len(labels)
             fields.update(described)
-            checksum += sum(zlib.crc32(b"%d" % label) for label in labels)
+            checksum += _checksum(labels)
     return Work(samples, sorted(fields), checksum)
 
 
@@ -41,6 +42,22 @@ def differences(works: dict[str, Work], samples: int) -> list[str]:
     return found
 
 
+def departures(name: str, work: Work, samples: int, fields: list[str], first_field: str | None) -> list[str]:
+    """Check an epoch against a corpus of `samples` and against `fields`, the first of which a pattern may replace."""
+    if first_field:
+        fields = [field for field in fields if not field.startswith("0: ")]
+        rest = [field for field in work.fields if not re.fullmatch(f"0: {first_field}", field)]
+        if rest == work.fields:
+            return [f"fields: {name} has {work.fields}, without the {first_field} that it declares"]
+        work = replace(work, fields=rest)
+    due = Work(samples, fields, _checksum(index % CLASSES for index in range(samples)))
+    return differences({name: work, "the reference": due}, samples)
+
+
+def _checksum(labels: Iterable[int]) -> int:
+    return sum(zlib.crc32(b"%d" % label) for label in labels)
+
+
 def _unpack(item: Any) -> Iterator[tuple[list[str], list[int]]]:
     if isinstance(item, Path):
         for sample in read_shards(item):
@@ -54,5 +71,6 @@ def _unpack(item: Any) -> Iterator[tuple[list[str], list[int]]]:
 
 def _describe(column: Any) -> str:
     if hasattr(column, "dtype"):
-        return f"{column.dtype}{list(column.shape[1:])}"
+        channels_last = hasattr(column, "stride") and column.ndim == 4 and column.stride(1) == 1
+        return f"{column.dtype}{list(column.shape[1:])}{' channels-last' * channels_last}"
     return f"sequence of {type(column[0]).__name__}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.contenders import LOCAL, SUBJECT
+from benchmarks.contenders import LOCAL, PEERS, SUBJECT
 from benchmarks.data import SHARDS, Corpus
 from benchmarks.servers import Server
 
@@ -22,6 +22,8 @@ class Workload:
     epochs: int = 1  # multiplies --epochs
     peers: tuple[str, ...] = ("webdataset",)
     server: Server | None = None
+    seconds: float = 0  # a timing repeats the epochs until this much has passed
+    shorter: dict[str, int] = field(default_factory=dict)  # the samples in an epoch of each slow peer
 
     @property
     def caches(self) -> bool:
@@ -39,13 +41,15 @@ class Workload:
         """Return fastshard and its peers here, or those of them that `only` names."""
         return [name for name in (SUBJECT, *self.peers) if name in only or not only]
 
-    def samples_at(self, scale: float) -> int:
+    def samples_at(self, scale: float, contender: str) -> int:
         """Return the size of an epoch, which leaves no shard empty."""
-        return max(round(self.samples * scale), 2 * SHARDS)
+        return max(round(self.shorter.get(contender, self.samples) * scale), 2 * SHARDS)
 
 
 ORIGINALS, SMALL = Corpus("originals"), Corpus("160px")
 TORCH = ("torch",)
+TEXT_PEERS = "webdataset-pillow", "dali", "spdl", "litdata"
+TENSOR_PEERS = "torch-dataloader", "spdl", "torchdata"
 
 # fmt: off
 GROUPS = {
@@ -87,6 +91,24 @@ GROUPS = {
                  SMALL, options={"torch_loader": True}),
         Workload("open-clip", "open_clip's training reader, 160 px", "open_clip", 8192, NEVER_SLOWER, SMALL),
         Workload("timm", "timm's training reader under torch's DataLoader, 160 px", "timm", 8192, NEVER_SLOWER, SMALL),
+    ],
+    "peers": [
+        Workload("peers-originals", "training transform, ImageNet-sized JPEGs", "training", 2560, 2, ORIGINALS,
+                 peers=tuple(PEERS), seconds=3),
+        Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 2, SMALL, peers=tuple(PEERS),
+                 seconds=3, shorter={name: 5120 for name in PEERS if name not in ("dali", "ffcv", "floor")}),
+        Workload("peers-text", "text and labels, shuffled batches of 256", "shuffled_text", 262_144, 2, Corpus("text"),
+                 peers=TEXT_PEERS, seconds=3, shorter={"webdataset-pillow": 65_536}),
+        Workload("peers-tensors", "ready tensors, with workers", "ready_tensors", 16_384, 2,
+                 peers=TENSOR_PEERS, seconds=3),
+        Workload("peers-tensors-no-workers", "ready tensors, in one process", "ready_tensors", 16_384, 2,
+                 options={"num_workers": 0}, peers=TENSOR_PEERS, seconds=3, shorter={"torch-dataloader": 8192}),
+    ],
+    "commands": [
+        Workload(f"{name}-{corpus.content}", f"fastshard {name} on {what}, from the page cache", "command", samples,
+                 NEVER_SLOWER, corpus, options={"name": name}, epochs=4, peers=("plain-read",))
+        for name in ("index", "verify")
+        for what, samples, corpus in (("110 KB JPEGs", 5120, ORIGINALS), ("1 KB samples", 100_000, Corpus("1kb")))
     ],
     "streams": [
         Workload("http-originals", "training from nginx, against the local rate", "training", 5120, 0.85, ORIGINALS,

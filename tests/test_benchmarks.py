@@ -6,8 +6,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
+import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -19,23 +21,54 @@ def benchmark(tmp_path, *arguments):
 
 
 def test_a_run_reports_each_contender_and_that_they_did_the_same_work(tmp_path):
-    run = benchmark(tmp_path, "160px", "--deadline", "50", "--json", tmp_path / "report.json")
+    names = ["fastshard", "webdataset", "torch-dataloader"]
+    only = [f"--only={name}" for name in [*names, "dali"]]
+    results, chart = tmp_path / "report.json", tmp_path / "chart.svg"
+    run = benchmark(tmp_path, "160px", "peers-160px", *only, "--workers", "1", "--deadline", "50", "--json", results)
     assert run.returncode == 0, run.stdout + run.stderr
+    assert "skipped dali; python -m benchmarks.setup_peers" in run.stderr
 
-    report = json.loads((tmp_path / "report.json").read_text())
+    report = json.loads(results.read_text())
     assert {"Python", "torch", "webdataset"} <= set(report["machine"]["versions"])
-    [result] = report["results"]
-    assert result["same_work"]
-    assert result["ratio"] > 0
-    assert list(result["contenders"]) == ["fastshard", "webdataset"]
-    for figures in result["contenders"].values():
-        assert figures["work"]["samples"] == 25
-        assert figures["work"]["fields"] == ["0: torch.float32[3, 224, 224]", "1: torch.int64[]"]
-        for name in "samples_per_second", "cpu_seconds_per_sample", "peak_pss", "first_batch_seconds":
-            assert figures[name] > 0
+    delivered = []
+    for result in report["results"]:
+        assert result["same_work"]
+        assert result["ratio"] > 0
+        for name, figures in result["contenders"].items():
+            delivered.append((name, figures["work"]["samples"]))
+            assert figures["work"]["fields"] == ["0: torch.float32[3, 224, 224]", "1: torch.int64[]"]
+            for figure in "samples_per_second", "cpu_seconds_per_sample", "first_batch_seconds":
+                assert figures[figure] > 0
+    assert delivered == [("fastshard", 25), ("webdataset", 25), ("fastshard", 25), ("torch-dataloader", 16)]
     header, _, *rows = (line.split("|")[1:-1] for line in run.stdout.splitlines() if line.startswith("|"))
-    assert [row[1].strip() for row in rows] == ["fastshard", "webdataset"]
-    assert [len(row) for row in rows] == [len(header)] * 2
+    assert [row[1].strip() for row in rows] == ["fastshard", "webdataset", "fastshard", "torch-dataloader [1]"]
+    assert [len(row) for row in rows] == [len(header)] * 4
+    assert "[1] reads loose files" in run.stdout
+
+    subprocess.run([sys.executable, "-m", "benchmarks.chart", results, chart], cwd=ROOT, check=True, timeout=50)
+    widths = [float(bar.get("width")) for bar in ElementTree.parse(chart).iterfind(".//{*}rect")]
+    ratio = report["results"][0]["ratio"]
+    assert len(widths) == 4
+    assert widths[1] / widths[0] == pytest.approx(min(ratio, 1 / ratio), abs=0.001)
+
+
+def test_a_footprint_counts_pages_shared_with_the_idle_parent_once(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import footprint
+
+    program = """if True:
+        import os
+        inherited = b"a" * 40_000_000
+        if os.fork() == 0:
+            own = b"b" * 20_000_000
+            print(flush=True)
+            os.read(0, 1)
+        else:
+            os.wait()
+    """
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        assert 60e6 < footprint.of_trial(psutil.Process(parent.pid)) < 90e6
 
 
 def test_a_trial_past_its_deadline_is_reported_as_failed(tmp_path):
@@ -94,4 +127,24 @@ def test_the_same_work_check_forgives_only_order_and_batching(monkeypatch, batch
         return tally((np.zeros((len(labels), 4), dtype), np.array(labels)) for labels in batches)
 
     found = differences({"one": work([[1, 2, 3]], "float32"), "other": work(batches, dtype)}, 3)
+    assert found[0].startswith(complaint) if complaint else not found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "labels", "pattern", "complaint"),
+    [
+        ("float32", [2, 0, 1], None, None),
+        ("uint8", [2, 0, 1], r"uint8\[\d+\]", None),
+        ("uint8", [2, 0, 1], None, "fields"),
+        ("int8", [2, 0, 1], r"uint8\[\d+\]", "fields"),
+        ("uint8", [2, 1, 1], r"uint8\[\d+\]", "label_checksum"),
+        ("float32", [0, 1], None, "peer delivered 2 of 3 samples"),
+    ],
+)
+def test_a_peer_may_differ_only_as_it_declares(monkeypatch, dtype, labels, pattern, complaint):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.work import departures, tally
+
+    work = tally([(np.zeros((len(labels), 4), dtype), np.array(labels))])
+    found = departures("peer", work, 3, ["0: float32[4]", "1: int64[]"], pattern)
     assert found[0].startswith(complaint) if complaint else not found

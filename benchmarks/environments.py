@@ -1,0 +1,53 @@
+"""The virtual environments of the peers whose packages would disturb each other's."""
+
+import os
+import platform
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.contenders import PEERS
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastshard-benchmarks")
+READY = "installed"  # the file that marks a finished environment
+# Turns off version checks and telemetry.
+OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pip: list[str]  # the arguments of each `pip install`; the very last is the peer's package
+    check: str  # code that fails unless the peer works
+    build_env: dict[str, str] = field(default_factory=dict)
+
+
+RECIPES = {
+    "pillow-simd": Recipe(
+        ["--no-deps pillow-simd"],
+        "import PIL.features; assert 'post' in PIL.__version__ and PIL.features.check('libjpeg_turbo')",
+        {"CC": "cc -mavx2"} if platform.machine() == "x86_64" else {},
+    ),
+    "dali": Recipe(["nvidia-dali-cuda130"], "import nvidia.dali.plugin.pytorch"),
+    "ffcv": Recipe(
+        [
+            "numba terminaltables pytorch_pfn_extras fastargs opencv-python-headless assertpy tqdm setuptools wheel",
+            "--no-deps --no-build-isolation ffcv",
+        ],
+        "import ffcv",
+    ),
+    "spdl": Recipe(["spdl"], "import spdl.io, spdl.pipeline"),
+    "litdata": Recipe(["litdata"], "import litdata"),
+    "torchdata": Recipe(["torchdata"], "import torchdata.nodes"),
+}
+
+
+def folder_of(name: str, data: Path) -> Path:
+    return data / "peers" / name
+
+
+def python_of(contender: str, data: Path) -> Path | None:
+    """Return the interpreter that runs `contender`, or None if its environment is not installed."""
+    if contender not in PEERS or not (name := PEERS[contender].environment):
+        return Path(sys.executable)
+    folder = folder_of(name, data)
+    return folder / "bin/python" if (folder / READY).exists() else None
