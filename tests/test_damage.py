@@ -205,3 +205,15 @@ def test_an_endless_dataset_that_skips_everything_raises(tmp_path, lost, workers
     ):
         with pytest.raises((RuntimeError, ValueError), match=r"every sample was skipped|no samples found"):
             list(fastshard.DataLoader(dataset.decode(handler=ignore_and_continue), 4, num_workers=workers))
+
+
+@pytest.mark.parametrize("extents", ["0,2,8,2", "8,2,0,2", "0,3,2,1", "0,2,9,2", "0,2,8,1", "-2,2,8,2"])
+def test_only_a_sound_sparse_map_is_expanded(tmp_path, extents):
+    info = tarfile.TarInfo("a.bin")
+    info.size, info.pax_headers = 4, {"GNU.sparse.size": "10", "GNU.sparse.map": extents}
+    (tmp_path / "a.tar").write_bytes(info.tobuf(tarfile.PAX_FORMAT) + b"abcd".ljust(512 + 1024, b"\0"))
+    if extents == "0,2,8,2":
+        assert next(iter(WebDataset(tmp_path / "a.tar")))["bin"] == b"ab\0\0\0\0\0\0cd"
+    else:
+        with pytest.raises(ShardError, match="map of holes"):
+            list(WebDataset(tmp_path / "a.tar"))

@@ -7,7 +7,7 @@ import posixpath
 import shutil
 import tarfile
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fastshard.errors import ShardError
 from fastshard.tar._parser import Parser
@@ -47,9 +47,13 @@ def expand(member: Member, stored: bytes, url: str) -> bytes:
             info = archive.next()
             if info is None or info.size > MAX_SPARSE_SIZE or (content := archive.extractfile(info)) is None:
                 raise ValueError("it is not a file of at most 16 GiB")
+            extents = [(start, start + size) for start, size in cast(Any, info.sparse) or () if size]
+            edges = [0, *(edge for extent in extents for edge in extent), info.size]
+            if edges != sorted(edges) or sum(end - start for start, end in extents) != len(stored) - info.offset_data:
+                raise ValueError("its map of holes is damaged")
             # In pieces, because one read takes time quadratic in the number of holes.
             shutil.copyfileobj(content, expanded := io.BytesIO())
             return expanded.getvalue()
-    except (tarfile.TarError, ValueError) as error:
+    except (tarfile.TarError, ValueError, RecursionError) as error:
         cause = f"cannot expand sparse member {member.name!r}: {error}. Repack the shard without --sparse."
         raise ShardError(url, member.offset, cause) from error
