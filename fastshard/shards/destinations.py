@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from array import array
 from typing import Any
 
 from fastshard.errors import redacted
@@ -20,13 +21,17 @@ _NUMBER = re.compile(r"%%|(%(?![2-9a-f][0-9a-fA-F])[0-9]*[dis])")
 
 
 class Destination:
-    """A shard on its way to a path or URL. Write to `upload`, then call `publish()` and `write_index()`."""
+    """A shard on its way to a path or URL. Write to `upload`, then call `publish()` and `write_index()`.
+
+    The samples' `checksums` spare the index a second pass over their data.
+    """
 
     def __init__(self, target: str | os.PathLike[str], index: bool, storage_options: Options) -> None:
         self.upload = open_upload(target, storage_options)
         self._index, self._options = index, storage_options
         self._sidecar: str | None = None
         self._content = b""
+        self.checksums = array("q")
         if isinstance(self.upload, LocalUpload):
             self._sidecar = self.upload.path + SIDECAR_SUFFIX
         else:
@@ -44,7 +49,7 @@ class Destination:
             # Imported late, because only indexing needs numpy.
             from fastshard.shards.indexing import index_bytes
 
-            self._content = index_bytes(self.upload.local_copy())
+            self._content = index_bytes(self.upload.local_copy(), checksums=self.checksums)
         # The index of the shard that this one replaces could pass for its own.
         if self._sidecar is not None:
             with contextlib.suppress(OSError):
@@ -55,13 +60,14 @@ class Destination:
         self.upload.close()
 
     def write_index(self) -> None:
-        if self._index and isinstance(self.upload, LocalUpload):
-            from fastshard.shards.indexing import index_shard
+        if not self._index or self._sidecar is None:
+            return
+        if isinstance(self.upload, LocalUpload):
+            from fastshard.shards.indexing import index_bytes
 
-            index_shard(self.upload.path)
-        elif self._index and self._sidecar is not None:
-            with open_upload(self._sidecar, self._options) as sidecar:
-                sidecar.write(self._content)
+            self._content = index_bytes(self.upload.path, checksums=self.checksums)
+        with open_upload(self._sidecar, self._options) as sidecar:
+            sidecar.write(self._content)
 
 
 def numbered(pattern: str, number: int) -> str:

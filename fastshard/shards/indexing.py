@@ -7,7 +7,8 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +18,9 @@ from fastshard.errors import ShardError, redacted
 from fastshard.shards._samples import SampleReader, checksum
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.indexfile import Header, pack_index, parse_header
+from fastshard.shards.indexfile import LENGTH, OFFSET, Header, pack_index, parse_header
 from fastshard.shards.remote import decompressed_copy
-from fastshard.shards.scan import scan_headers
+from fastshard.shards.scan import Scan, scan_headers
 from fastshard.shards.sidecars import TAIL, probe, sidecar_path
 from fastshard.shards.threads import in_threads
 from fastshard.storage.files import open_file, stamp_of
@@ -68,8 +69,11 @@ def _index_as(url: str, fd: int, require_end: bool) -> bytes:
         raise ShardError(url, error.offset, error.cause) from None
 
 
-def index_bytes(path: str, require_end: bool = True) -> bytes:
-    """The sidecar for a local file. A compressed one is described by the archive inside it."""
+def index_bytes(path: str, require_end: bool = True, checksums: Sequence[int] = ()) -> bytes:
+    """The sidecar for a local file. A compressed one is described by the archive inside it.
+
+    With the writer's `checksums`, only the headers are read.
+    """
     options = ReadOptions(require_end=require_end)
     with open(open_file(path), "rb") as shard, contextlib.ExitStack() as opened:
         fd, stamp, size = shard.fileno(), stamp_of(shard.fileno()), os.fstat(shard.fileno()).st_size
@@ -78,23 +82,31 @@ def index_bytes(path: str, require_end: bool = True) -> bytes:
         scan = scan_headers(archive, path, options)
         if scan.first_damage is not None:
             raise scan.first_damage
-        shards = opened.enter_context(contextlib.closing(OpenShards([path], options, lambda _: os.dup(archive))))
-        reader = SampleReader(shards, SimpleNamespace(), None)
-        reader.start(scan.references(0).tobytes())
-        table = np.column_stack([scan.table, np.fromiter(map(checksum, reader), np.int64, len(scan.table))])
-        landmarks = (0, 0, max(0, size - TAIL)) if compressed else _landmarks(Parser(fd, path, require_end))
+        if len(checksums) != len(scan.table):  # also when readers merge samples that were written apart
+            shards = opened.enter_context(contextlib.closing(OpenShards([path], options, lambda _: os.dup(archive))))
+            reader = SampleReader(shards, SimpleNamespace(), None)
+            reader.start(scan.references(0).tobytes())
+            checksums = array("q", map(checksum, reader))
+        table = np.column_stack([scan.table, np.asarray(checksums, np.int64)])
+        landmarks = (0, 0, max(0, size - TAIL)) if compressed else _landmarks(fd, path, scan)
         if stamp_of(fd) != stamp:
             raise ShardError(path, 0, "the shard changed while it was being indexed. Index it again.")
         header = Header(require_end, compressed, table.shape[1], len(table), size, *landmarks)
         return pack_index(header._replace(probe=probe(fd, header)), table)
 
 
-def _landmarks(parser: Parser) -> tuple[int, int, int]:
+def _landmarks(fd: int, path: str, scan: Scan) -> tuple[int, int, int]:
     """Where the first and the last file's own headers are, and where the last member ends."""
     headers: list[int] = []
     end = 0
-    for kind, _, _ in parser:
-        end = parser.data_offset + parser.size
-        if kind not in ("other", "global"):
-            headers[1:] = [max(parser.offset, parser.data_offset - _BLOCK)]
+    last_sample = int(scan.table[-1, OFFSET]) if len(scan.table) and scan.table[-1, LENGTH] >= 0 else 0
+    for start in 0, last_sample:  # the members in between need no visit, and the scan has checked the end
+        for kind, _, _ in (parser := Parser(fd, path, False, start)):
+            end = parser.data_offset + parser.size
+            if kind not in ("other", "global"):
+                headers[1:] = [max(parser.offset, parser.data_offset - _BLOCK)]
+                if start < last_sample:
+                    break
+        if not last_sample:
+            break
     return (headers[0], headers[-1], end) if headers else (0, 0, end)

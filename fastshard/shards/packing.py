@@ -9,28 +9,38 @@ from typing import Any
 from fastshard.codecs.encoder import Encoder
 from fastshard.tar._header import HeaderWriter
 
-# The key, the pieces to write, and the size of the fields alone.
-PackedSample = tuple[str, list[bytes], int]
+# The key, the pieces to write, the size of the fields alone, and the checksum if the shard gets an index.
+PackedSample = tuple[str, list[bytes], int, int | None]
 
 
 class SamplePacker:
-    def __init__(self, encoder: Encoder, headers: HeaderWriter, keep_meta: bool) -> None:
+    def __init__(self, encoder: Encoder, headers: HeaderWriter, keep_meta: bool, index: bool) -> None:
         self._encoder = encoder
         self._headers = headers
         self._keep_meta = keep_meta
+        self._checksum = None
+        if index:
+            # Imported late, because only indexing needs numpy.
+            from fastshard.shards._samples import checksum
+
+            self._checksum = checksum
 
     def pack(self, sample: Mapping[str, Any], previous_key: str | None) -> PackedSample:
         encoded = self._encoder(sample)
+        name = encoded.get("__key__")
         try:
-            key = _checked_key(encoded.get("__key__"), previous_key)
+            key = _checked_key(name, previous_key)
             fields = _stored_fields(self._keep_meta, *encoded)
             try:
                 pieces, size = self._headers.members(key, fields, encoded)
             except TypeError:
-                pieces, size = self._headers.members(key, fields, {f: _as_bytes(f, encoded[f]) for f in fields})
+                encoded = {field: _as_bytes(field, encoded[field]) for field in fields}
+                pieces, size = self._headers.members(key, fields, encoded)
         except ValueError as error:
-            raise ValueError(f"cannot write sample {encoded.get('__key__')!r}: {error}") from None
-        return key, pieces, size
+            raise ValueError(f"cannot write sample {name!r}: {error}") from None
+        if self._checksum is None:
+            return key, pieces, size, None
+        return key, pieces, size, self._checksum({"__key__": key, **{field: encoded[field] for field in fields}})
 
 
 def _checked_key(key: Any, previous_key: str | None) -> str:

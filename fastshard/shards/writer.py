@@ -80,7 +80,7 @@ class TarWriter(_Closing):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         headers = HeaderWriter(user, group, mode, _DEFAULT_MTIME if mtime is None else int(mtime))
-        self._packer = SamplePacker(make_encoder(encoder), headers, keep_meta)
+        self._packer = SamplePacker(make_encoder(encoder), headers, keep_meta, index)
         self._compressor = compressor_for(compress, fileobj)
         self._destination: Destination | None = None
         if isinstance(fileobj, (str, os.PathLike)):
@@ -102,8 +102,8 @@ class TarWriter(_Closing):
 
     def write(self, obj: Mapping[str, Any]) -> int:
         """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
-        key, pieces, size = self._packer.pack(obj, self._last_key)
-        self._put(pieces, key)
+        key, pieces, size, checksum = self._packer.pack(obj, self._last_key)
+        self._put(pieces, key, checksum)
         return size
 
     def close(self) -> None:
@@ -127,7 +127,7 @@ class TarWriter(_Closing):
             message = f"{self._name} {outcome}, because its writer was never closed; call close(), or use a with block"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _put(self, pieces: list[bytes], key: str | None) -> None:
+    def _put(self, pieces: list[bytes], key: str | None, checksum: int | None = None) -> None:
         """Writes the pieces of the sample `key`, or with None those that end the archive."""
         if self._failed:
             raise OSError(f"{self._name} is lost, because an earlier write to it failed; write it again")
@@ -138,6 +138,8 @@ class TarWriter(_Closing):
                 self._write(piece if self._compressor is None else self._compressor.compress(piece))
                 self._offset += len(piece)
             self._last_key = key
+            if checksum is not None and self._destination is not None:
+                self._destination.checksums.append(checksum)
             if key is None:
                 self._commit()
         except BaseException:
@@ -198,10 +200,10 @@ class ShardWriter(_Closing):
     def write(self, obj: Mapping[str, Any]) -> int:
         """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
         # Packed before rolling over, so that a refused sample does not start an empty shard.
-        key, pieces, size = self.tarstream._packer.pack(obj, self._last_key)
+        key, pieces, size, checksum = self.tarstream._packer.pack(obj, self._last_key)
         if not self._in_shard or self.count >= self.maxcount or self.size >= self.maxsize:
             self.next_stream()
-        self.tarstream._put(pieces, key)
+        self.tarstream._put(pieces, key, checksum)
         self._last_key = key
         self.count += 1
         self.total += 1
