@@ -60,6 +60,7 @@ from .handlers import (
 )
 from .loader.dataloader import DataLoader as DataLoader
 from .loader.webloader import WebLoader as WebLoader
+from .packing.packer import pack as pack
 from .pipeline.combining import (
     FluidWrapper as FluidWrapper,
     MockDataset as MockDataset,

@@ -1,0 +1,1 @@
+"""Turns folders, lists of files and existing shards into shuffled, balanced, indexed shards."""

@@ -1,0 +1,220 @@
+"""`pack`: finds the samples, shuffles them, cuts them into shards, and writes those that are not there yet."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastshard.errors import redacted
+from fastshard.packing import resharding
+from fastshard.packing.destination import Destination, has_size, recall, shard_name
+from fastshard.packing.folders import read_folder
+from fastshard.packing.items import File, Item, Source
+from fastshard.packing.lists import LIST_SUFFIXES, read_list
+from fastshard.packing.pictures import Recoding
+from fastshard.packing.report import PackReport
+from fastshard.packing.resharding import MEMBER_OVERHEAD, SpooledRun
+from fastshard.packing.tasks import Progress, Runner, write_shard
+from fastshard.storage.files import local_path
+from fastshard.storage.store import Store
+from fastshard.storage.streams import is_remote
+from fastshard.storage.urls import Urls, expand_urls
+
+LAYOUTS = ("auto", "classes", "stems", "paired", "list", "shards")
+# Raise it when the same source and settings would give other bytes, so that no run continues an older one's.
+_FORMAT = 1
+_SHARD_SIZE = 256_000_000
+# A shard is the unit of parallel work, so a small dataset still gets up to this many, of at least so many samples.
+_FEW_SHARDS, _FEW_SAMPLES = 16, 256
+
+
+def pack(
+    src: Urls,
+    dst: str | os.PathLike[str],
+    *,
+    layout: str = "auto",
+    seed: int = 0,
+    shuffle: bool = True,
+    shards: int | None = None,
+    shard_size: float | None = None,
+    max_side: int | None = None,
+    quality: int | None = None,
+    root: str | os.PathLike[str] | None = None,
+    label_column: str | None = None,
+    encoding: str = "utf-8-sig",
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> PackReport:
+    """Packs a folder, a CSV or JSON Lines list, or existing shards into indexed shards in the folder `dst`.
+
+    The arguments are the options of `fastshard pack`. The same call continues after an interruption. Any `executor`
+    whose workers see the same files may do the work, and the result does not depend on it.
+
+    >>> report = pack("photos", "shards", max_side=512)  # doctest: +SKIP
+    >>> report.samples, report.classes, report.left_out  # doctest: +SKIP
+    (2500, ['cat', 'dog'], [])
+    """
+    counts = {"shards": shards, "shard_size": shard_size, "max_side": max_side, "quality": quality}
+    for name, value in {**counts, "workers": workers}.items():
+        if value is not None and not value >= 1:
+            raise ValueError(f"{name} must be at least 1, got {value}")
+    for fault, message in [
+        (layout not in LAYOUTS, f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}"),
+        (not 0 <= seed < 2**32, f"seed must lie between 0 and {2**32 - 1}, got {seed}"),
+        (quality and quality > 100, f"quality must be at most 100, got {quality}"),
+        (shards and shard_size, "give the number of shards or their size, not both"),
+        (is_remote(os.fspath(dst)), f"{redacted(dst)} is no local folder; pack into one, then upload it"),
+    ]:
+        if fault:
+            raise ValueError(message)
+    shown = os.path.normpath(local_path(os.fspath(dst)))
+    folder = os.path.realpath(shown)
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise NotADirectoryError(f"{shown} is a file; name a folder for the shards")
+
+    store, recoding = Store(storage_options), Recoding(max_side, quality)
+    source = _find(src, folder, layout, os.fspath(root) if root else None, encoding, label_column, storage_options)
+    plan = {"format": _FORMAT, "seed": seed, "shuffle": shuffle, **counts, "source": _digest(source, store)}
+    destination, runner = Destination(folder, plan), Runner(executor, workers, progress)
+    with destination.claimed(overwrite) as manifest:
+        reused = len(manifest.get("shards", ()))
+        if not manifest:
+            parts = _parts(source, str(destination.work), plan, recoding, store, runner)
+            manifest, reused = _write(parts, source, destination, recoding, runner)
+    names = [shard["name"] for shard in manifest["shards"]]
+    numbers = f"{{00000..{len(names) - 1:05d}}}" if len(names) > 1 else "00000"
+    return PackReport(
+        urls=f"{shown}/shard-{numbers}.tar" if destination.foreign_shards() else shown,
+        layout=source.layout,
+        shards=[os.path.join(shown, name) for name in names],
+        samples=sum(shard["samples"] for shard in manifest["shards"]),
+        bytes=sum(shard["bytes"] for shard in manifest["shards"]),
+        fields=manifest["fields"],
+        classes=source.classes,
+        left_out=sorted({*source.left_out, *map(tuple, manifest["left_out"])}),
+        notes=manifest["notes"],
+        reused=reused,
+    )
+
+
+def _find(
+    src: Urls, folder: str, layout: str, root: str | None, encoding: str, label_column: str | None, options: Any
+) -> Source:
+    name = os.fspath(src) if isinstance(src, (str, os.PathLike)) else ""
+    path = os.path.abspath(local_path(name)) if name and not is_remote(name) else ""
+    if path and os.path.realpath(path) == folder:
+        raise ValueError(f"{name} is both source and destination; name another folder, which may lie inside it")
+    if layout == "list" or (layout == "auto" and path.lower().endswith(LIST_SUFFIXES) and not os.path.isdir(path)):
+        source = read_list(path or name, root, encoding, label_column)
+    elif root or label_column is not None:
+        raise ValueError("--root and --label-column are for lists; name a .csv or .jsonl file, or pass --layout list")
+    elif os.path.isdir(path):
+        source = read_folder(path, layout, folder)
+    elif layout not in ("auto", "shards"):
+        raise NotADirectoryError(f"--layout {layout} needs a local folder, which {redacted(src)} is not")
+    elif path.lower().endswith((".xlsx", ".xls", ".ods", ".txt", ".zip")):
+        raise ValueError(f"cannot pack {name}; unzip an archive, and save a list as .csv or pass --layout list")
+    else:
+        urls = expand_urls(src, options)
+        source = Source("shards", shards=[url if is_remote(url) else os.path.abspath(local_path(url)) for url in urls])
+    if any(os.path.dirname(os.path.realpath(url)) == folder for url in source.shards if not is_remote(url)):
+        raise ValueError(f"the shards to read lie in {folder}; name another folder for the new ones")
+    if not source.items and not source.shards:
+        raise _nothing(source.left_out)
+    source.classes = source.classes or resharding.shared_classes(source.shards)
+    return source
+
+
+def _digest(source: Source, store: Store) -> str:
+    digest = hashlib.sha256(ascii([source.layout, source.classes]).encode())
+    for url in source.shards:
+        # Without its query, since a signature is renewed between runs.
+        digest.update(ascii((redacted(url), resharding.stamp(url, store))).encode())
+    for key, fields in source.items:
+        digest.update(ascii((key, *fields, *map(tuple, fields.values()))).encode())
+    return digest.hexdigest()
+
+
+def _parts(
+    source: Source, work: str, plan: dict[str, Any], recoding: Recoding, store: Store, runner: Runner
+) -> list[list[Item] | SpooledRun]:
+    """The samples of each shard."""
+    if source.items:
+        weights = np.fromiter((_weight(item, recoding) for item in source.items), np.int64)
+        return [[source.items[index] for index in run.tolist()] for run in _deal(weights, plan)]
+    tasks = [
+        partial(resharding.write_spool, url, work, number, store, recoding)
+        for number, url in enumerate(source.shards)
+        if not resharding.is_spooled(work, number)
+    ]
+    runner.run(tasks, len(tasks), "shard", "reading")
+    table, salt = resharding.merged_table(work, len(source.shards))
+    if repeats := np.count_nonzero(table[:, resharding.KEY]):
+        source.notes.append(f"{repeats:,} samples repeat an earlier key, so theirs now end in ~{salt}-N.")
+    return [SpooledRun(work, table[run], salt) for run in _deal(table[:, resharding.WEIGHT], plan)]
+
+
+def _weight(item: Item, recoding: Recoding) -> int:
+    return sum(
+        MEMBER_OVERHEAD + (recoding.weight(field, value.size) if isinstance(value, File) else len(value))
+        for field, value in item.fields.items()
+    )
+
+
+def _deal(weights: NDArray[np.int64], plan: dict[str, Any]) -> list[NDArray[np.int64]]:
+    """Cuts the shuffled samples into runs of equal weight, none of them empty."""
+    samples, total = len(weights), int(weights.sum())
+    if not samples:
+        return []
+    # numpy promises the same stream in every release only for RandomState.
+    order = np.random.RandomState(plan["seed"]).permutation(samples) if plan["shuffle"] else np.arange(samples)
+    count = plan["shards"] or math.ceil(total / (plan["shard_size"] or _SHARD_SIZE))
+    if not (plan["shards"] or plan["shard_size"]):
+        count = max(count, min(_FEW_SHARDS, samples // _FEW_SAMPLES))
+    steps = np.arange(1, count := min(count, samples))
+    cuts = np.searchsorted(weights[order].cumsum() - weights[order] / 2, steps * (total / count))
+    # A sample heavier than a shard would make cuts coincide.
+    return np.split(order, steps + np.maximum.accumulate(np.clip(cuts - steps, 0, samples - count)))
+
+
+def _write(
+    parts: list[list[Item] | SpooledRun], source: Source, destination: Destination, recoding: Recoding, runner: Runner
+) -> tuple[dict[str, Any], int]:
+    """Writes the missing shards. Returns the manifest, and how many shards were there already."""
+    paths = [destination.work / shard_name(number) for number in range(len(parts))]
+    due = [(part, path) for part, path in zip(parts, paths) if not has_size(path, recall(f"{path}.json").get("bytes"))]
+    total = sum(len(part if isinstance(part, list) else part.rows) for part, _ in due)
+    runner.run([partial(write_shard, part, str(path), recoding) for part, path in due], total, "sample", "packing")
+    shards: list[dict[str, Any]] = []
+    fields: Counter[str] = Counter()
+    left_out = list(source.left_out)
+    for path in paths:
+        if not (receipt := recall(f"{path}.json")):
+            raise OSError(f"{path} was not written here; the executor's workers must share this file system")
+        fields.update(receipt.pop("fields"))
+        left_out += receipt.pop("left_out")
+        if receipt["samples"]:
+            shards.append({"name": shard_name(len(shards)), "staged": path.name, **receipt})
+    if not shards:
+        destination.abandon()
+        raise _nothing(left_out)
+    manifest = {"shards": shards, "fields": dict(fields), "classes": source.classes, "notes": source.notes}
+    destination.finish(manifest := {**manifest, "left_out": left_out})
+    return manifest, len(parts) - len(due)
+
+
+def _nothing(left_out: list[tuple[str, str]]) -> ValueError:
+    causes = "; ".join(f"{name}: {reason}" for name, reason in left_out[:3])
+    return ValueError("there is nothing to pack" + f". Left out: {causes}" * bool(causes))

@@ -1,0 +1,98 @@
+"""Writes one shard, and runs such tasks on an executor."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from fastshard.packing.destination import save
+from fastshard.packing.items import Item, reason_of
+from fastshard.packing.pictures import Recoding
+from fastshard.packing.resharding import Spooled, SpooledRun
+from fastshard.shards.writer import TarWriter
+
+# Takes (total, unit, description), and gives an object with update(n).
+Progress = Callable[[int, str, str], AbstractContextManager[Any]]
+_TICK = 64
+
+
+def write_shard(
+    part: list[Item] | SpooledRun, path: str, recoding: Recoding, tick: Callable[[int], None] | None = None
+) -> int:
+    """Writes the shard, its index, and last a receipt, which marks it as done. Returns the number of samples tried."""
+    from_files = isinstance(part, list)
+    items: Iterable[Item | Spooled] = part if isinstance(part, list) else part.samples()
+    left_out: list[tuple[str, str]] = []
+    shapes: Counter[tuple[str, ...]] = Counter()
+    count = 0
+    with TarWriter(path, encoder=False, keep_meta=True, index=True) as writer:
+        for count, item in enumerate(items, 1):
+            if tick:
+                tick(0 if count % _TICK else _TICK)
+            sample = None
+            try:
+                sample = item.load()
+                recoding.apply(sample, check=from_files)
+            except Exception as error:  # Pillow raises nearly every type on a damaged file
+                if isinstance(error, MemoryError) or (sample is None and not from_files):
+                    raise
+                left_out += [(name, reason_of(error)) for name in item.names()]
+                continue
+            writer.write(sample)
+            shapes[tuple(sample)] += 1
+    fields: Counter[str] = Counter()
+    for shape, samples in shapes.items():
+        fields.update(dict.fromkeys(shape[1:], samples))
+    receipt = {"samples": shapes.total(), "bytes": os.path.getsize(path), "fields": fields, "left_out": left_out}
+    save(path + ".json", receipt)
+    if tick:
+        tick(count % _TICK)
+    return count
+
+
+class Runner:
+    """Runs tasks on the user's executor, or else on threads.
+
+    Reading, writing, checksums and Pillow all release the GIL, and threads cannot outlive a killed process. Ours get a
+    `tick`, through which they report progress and are stopped in mid-shard.
+    """
+
+    def __init__(self, executor: Executor | None, workers: int | None, progress: Progress | None) -> None:
+        self._executor, self._progress = executor, progress
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._workers = workers or min(cores, 16)
+
+    def run(self, tasks: Sequence[Callable[..., int]], total: int, unit: str, description: str) -> None:
+        if not tasks:
+            return
+        stopped, lock = threading.Event(), threading.Lock()
+
+        def tick(done: int) -> None:
+            if stopped.is_set():
+                raise CancelledError
+            if done and bar is not None:
+                with lock:
+                    bar.update(done)
+
+        with (
+            self._progress(total, unit, description) if self._progress else nullcontext() as bar,
+            nullcontext(self._executor) if self._executor else ThreadPoolExecutor(self._workers) as executor,
+        ):
+            futures = []
+            try:
+                for task in tasks:
+                    futures.append(executor.submit(task) if self._executor else executor.submit(task, tick))
+                for future in as_completed(futures):
+                    done = future.result()
+                    tick(done if self._executor else 0)
+            except BaseException as error:
+                stopped.set()
+                running = [future for future in futures if not future.cancel()]
+                if isinstance(error, Exception):
+                    wait(running)  # so that nothing is still being written once the error is seen
+                raise
