@@ -13,6 +13,7 @@ CONTENDERS = {
     LOCAL: ("fastshard",),
     "webdataset": ("webdataset", "torch.utils.data"),
     "torch": ("torch.utils.data",),
+    "tar": (),  # the command
     "plain-read": ("io",),
 }
 

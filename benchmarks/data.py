@@ -74,7 +74,7 @@ def read_shards(folder: Path) -> Iterator[dict]:
     for shard in sorted(folder.glob("*.tar")):
         sample: dict = {}
         with tarfile.open(shard) as tar:
-            for member in tar:
+            for member in filter(tarfile.TarInfo.isfile, tar):
                 key, extension = member.name.split(".", 1)
                 if sample and sample["__key__"] != key:
                     yield sample

@@ -13,7 +13,7 @@ import torch
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from benchmarks import commands, data, datasets, readers
+from benchmarks import commands, data, datasets, packing, readers
 from benchmarks.contenders import Library
 from benchmarks.job import Job
 
@@ -95,6 +95,10 @@ def write(lib: Library, job: Job) -> Iterable:
 
 def command(lib: Library, job: Job, name: str) -> Iterable:
     return commands.Command(name, job)
+
+
+def pack(lib: Library, job: Job) -> Iterable:
+    return packing.Packing(lib, job)
 
 
 def ready_tensors(lib: Library, job: Job, num_workers: int | None = None) -> Iterable:

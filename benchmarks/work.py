@@ -61,6 +61,8 @@ def _checksum(labels: Iterable[int]) -> int:
 def _unpack(item: Any) -> Iterator[tuple[list[str], list[int]]]:
     if isinstance(item, Path):
         for sample in read_shards(item):
+            if "cls" not in sample:  # from tar, whose label is the folder's name
+                sample["cls"] = b"%d" % int(sample["__key__"].partition("/")[0])
             yield from _unpack(sample)
     elif isinstance(item, dict):
         members = {name: value for name, value in item.items() if not name.startswith("__")}

@@ -31,7 +31,7 @@ class Workload:
 
     @property
     def writes(self) -> bool:
-        return self.program == "write"
+        return self.program in ("write", "pack")
 
     @property
     def reads_shards(self) -> bool:
@@ -91,6 +91,12 @@ GROUPS = {
                  SMALL, options={"torch_loader": True}),
         Workload("open-clip", "open_clip's training reader, 160 px", "open_clip", 8192, NEVER_SLOWER, SMALL),
         Workload("timm", "timm's training reader under torch's DataLoader, 160 px", "timm", 8192, NEVER_SLOWER, SMALL),
+    ],
+    "packing": [
+        Workload("pack", "class folders of 110 KB JPEGs into shards, against a ShardWriter loop", "pack", 20_000, 2,
+                 Corpus("originals", "folders")),
+        Workload("pack-tar", "the same against tar cf, which neither shuffles nor indexes", "pack", 20_000,
+                 NEVER_SLOWER, Corpus("originals", "folders"), peers=("tar",)),
     ],
     "peers": [
         Workload("peers-originals", "training transform, ImageNet-sized JPEGs", "training", 2560, 2, ORIGINALS,
