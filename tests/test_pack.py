@@ -358,3 +358,4 @@ def test_resharding_carries_class_names_and_stops_at_damage(pets, tmp_path, out)
     os.unlink(report.shards[1] + ".fsidx")
     with pytest.raises(fastshard.ShardError, match="shard-00001"):
         fastshard.pack(out, tmp_path / "damaged")
+    assert fastshard.pack(pets, tmp_path / "damaged").samples == 400  # the failed run is not in the way

@@ -1,7 +1,4 @@
-"""Pack a folder, a list of files or existing shards into shuffled, indexed shards.
-
-After an interruption, the same command continues where it stopped.
-"""
+"""Pack a folder, a list of files or existing shards into shuffled, indexed shards."""
 
 from __future__ import annotations
 
@@ -29,6 +26,7 @@ _LAYOUTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "After an interruption, the same command continues where it stopped."
     add = parser.add_argument
     add("src", metavar="SRC", nargs="+", help="a folder, a .csv or .jsonl list of files, or shards")
     add("dst", metavar="DST", help="the folder for the shards")

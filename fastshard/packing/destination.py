@@ -88,7 +88,8 @@ class Destination:
         if not overwrite:
             if finished.get("plan") == self._plan and all(map(self._is_intact, finished["shards"])):
                 return finished
-            if started and started != self._plan:
+            # A run that finished no shard, perhaps because of a typing error, has nothing to lose.
+            if started and started != self._plan and any(self.work.glob("*.tar")):
                 raise self._refusal(f"an unfinished packing, and {self._difference(started)}")
             if isinstance(finished.get("plan"), dict):
                 raise self._refusal(f"packed shards, and {self._difference(finished['plan'])}")

@@ -30,8 +30,7 @@ class Entry(NamedTuple):
 Groups = dict[str, list[Entry]]
 
 
-def read_folder(root: str, layout: str, destination: str) -> Source:
-    source = Source()
+def read_folder(root: str, layout: str, destination: str, source: Source) -> None:
     folders: list[str] = []
     entries = list(_walk(root, "", (os.path.realpath(root),), destination, folders, source))
     source.layout = layout if layout != "auto" else _layout(root, entries, source)
@@ -41,7 +40,7 @@ def read_folder(root: str, layout: str, destination: str) -> Source:
                 source.shards.append(file.path)
             elif not file.path.endswith((SIDECAR_SUFFIX, "/pack.json", "/classes.json")):
                 source.left_out.append((file.path, "not a shard at the top of the folder"))
-        return source
+        return
     for stem, _, file in entries:
         if "/" not in stem and file.path.lower().endswith(LIST_SUFFIXES) and not source.notes:
             source.notes.append(f"If {file.path} lists the files and their labels, pack that file instead.")
@@ -59,7 +58,6 @@ def read_folder(root: str, layout: str, destination: str) -> Source:
         _add_classes(entries, source)
     else:
         _add_groups(_paired(root, entries) if source.layout == "paired" else _joined(_by_stem(entries)), source)
-    return source
 
 
 def _walk(

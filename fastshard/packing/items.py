@@ -8,6 +8,7 @@ import os
 import re
 import stat
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastshard.codecs.images import IMAGE_EXTENSIONS
@@ -49,8 +50,12 @@ class Item(NamedTuple):
 
 @dataclasses.dataclass
 class Source:
-    """What was found. `left_out` holds (name, reason), and `notes` what the user should check."""
+    """What was found. `left_out` holds (name, reason), and `notes` what the user should check.
 
+    `tick` is called with 1 for each file that is examined.
+    """
+
+    tick: Callable[[int], object]
     layout: str = ""
     items: list[Item] = dataclasses.field(default_factory=list)
     shards: list[str] = dataclasses.field(default_factory=list)
@@ -70,6 +75,7 @@ class Source:
 
     def examine(self, path: str) -> File | None:
         """The file at `path`, or None after recording why it is left out."""
+        self.tick(1)
         try:
             status = os.stat(path)
         except (OSError, ValueError) as error:

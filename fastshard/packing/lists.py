@@ -29,7 +29,7 @@ _PROBED_ROWS = 200
 Rows = dict[int, dict[str, Any]]
 
 
-def read_list(path: str, root: str | None, encoding: str, label_column: str | None) -> Source:
+def read_list(path: str, root: str | None, encoding: str, label_column: str | None, source: Source) -> None:
     root = os.path.abspath(root or os.path.dirname(path))
     try:
         with open(path, encoding=encoding, newline="") as file:
@@ -43,13 +43,12 @@ def read_list(path: str, root: str | None, encoding: str, label_column: str | No
         raise ValueError(f"there is no text encoding named {encoding!r}; try cp1252 or utf-16") from None
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    source = Source("list")
+    source.layout = "list"
     try:
         rows = dict(_json_rows(text) if path.lower().endswith((".jsonl", ".ndjson")) else _table_rows(text, root))
         _add_rows(rows, path, root, label_column, source)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    return source
 
 
 def _json_rows(text: str) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -23,11 +23,11 @@ from fastshard.packing.lists import LIST_SUFFIXES, read_list
 from fastshard.packing.pictures import Recoding
 from fastshard.packing.report import PackReport
 from fastshard.packing.resharding import MEMBER_OVERHEAD, SpooledRun
-from fastshard.packing.tasks import Progress, Runner, write_shard
+from fastshard.packing.tasks import Progress, Runner, no_progress, write_shard
 from fastshard.storage.files import local_path
 from fastshard.storage.store import Store
 from fastshard.storage.streams import is_remote
-from fastshard.storage.urls import Urls, expand_urls
+from fastshard.storage.urls import SHARD_SUFFIXES, Urls, expand_urls
 
 LAYOUTS = ("auto", "classes", "stems", "paired", "list", "shards")
 # Raise it when the same source and settings would give other bytes, so that no run continues an older one's.
@@ -55,7 +55,7 @@ def pack(
     storage_options: Mapping[str, Any] | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
-    progress: Progress | None = None,
+    progress: Progress = no_progress,
 ) -> PackReport:
     """Packs a folder, a CSV or JSON Lines list, or existing shards into indexed shards in the folder `dst`.
 
@@ -85,7 +85,9 @@ def pack(
         raise NotADirectoryError(f"{shown} is a file; name a folder for the shards")
 
     store, recoding = Store(storage_options), Recoding(max_side, quality)
-    source = _find(src, folder, layout, os.fspath(root) if root else None, encoding, label_column, storage_options)
+    with progress(None, "file", "finding") as bar:
+        source = Source(bar.update)
+        _find(src, folder, layout, os.fspath(root) if root else None, encoding, label_column, storage_options, source)
     plan = {"format": _FORMAT, "seed": seed, "shuffle": shuffle, **counts, "source": _digest(source, store)}
     destination, runner = Destination(folder, plan), Runner(executor, workers, progress)
     with destination.claimed(overwrite) as manifest:
@@ -110,31 +112,40 @@ def pack(
 
 
 def _find(
-    src: Urls, folder: str, layout: str, root: str | None, encoding: str, label_column: str | None, options: Any
-) -> Source:
+    src: Urls,
+    folder: str,
+    layout: str,
+    root: str | None,
+    encoding: str,
+    label_column: str | None,
+    options: Any,
+    source: Source,
+) -> None:
     name = os.fspath(src) if isinstance(src, (str, os.PathLike)) else ""
     path = os.path.abspath(local_path(name)) if name and not is_remote(name) else ""
     if path and os.path.realpath(path) == folder:
         raise ValueError(f"{name} is both source and destination; name another folder, which may lie inside it")
     if layout == "list" or (layout == "auto" and path.lower().endswith(LIST_SUFFIXES) and not os.path.isdir(path)):
-        source = read_list(path or name, root, encoding, label_column)
+        read_list(path or name, root, encoding, label_column, source)
     elif root or label_column is not None:
         raise ValueError("--root and --label-column are for lists; name a .csv or .jsonl file, or pass --layout list")
     elif os.path.isdir(path):
-        source = read_folder(path, layout, folder)
+        read_folder(path, layout, folder, source)
     elif layout not in ("auto", "shards"):
         raise NotADirectoryError(f"--layout {layout} needs a local folder, which {redacted(src)} is not")
-    elif path.lower().endswith((".xlsx", ".xls", ".ods", ".txt", ".zip")):
-        raise ValueError(f"cannot pack {name}; unzip an archive, and save a list as .csv or pass --layout list")
+    elif layout == "auto" and os.path.isfile(path) and not path.endswith((*SHARD_SUFFIXES, ".json")):
+        raise ValueError(
+            f"{name} is no folder, tar shard, .csv or .jsonl; make it one, or pass --layout list or shards"
+        )
     else:
         urls = expand_urls(src, options)
-        source = Source("shards", shards=[url if is_remote(url) else os.path.abspath(local_path(url)) for url in urls])
+        source.layout = "shards"
+        source.shards = [url if is_remote(url) else os.path.abspath(local_path(url)) for url in urls]
     if any(os.path.dirname(os.path.realpath(url)) == folder for url in source.shards if not is_remote(url)):
         raise ValueError(f"the shards to read lie in {folder}; name another folder for the new ones")
     if not source.items and not source.shards:
         raise _nothing(source.left_out)
     source.classes = source.classes or resharding.shared_classes(source.shards)
-    return source
 
 
 def _digest(source: Source, store: Store) -> str:

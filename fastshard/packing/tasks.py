@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 from fastshard.packing.destination import save
@@ -17,8 +18,12 @@ from fastshard.packing.resharding import Spooled, SpooledRun
 from fastshard.shards.writer import TarWriter
 
 # Takes (total, unit, description), and gives an object with update(n).
-Progress = Callable[[int, str, str], AbstractContextManager[Any]]
+Progress = Callable[[int | None, str, str], AbstractContextManager[Any]]
 _TICK = 64
+
+
+def no_progress(total: int | None, unit: str, description: str) -> AbstractContextManager[Any]:
+    return nullcontext(SimpleNamespace(update=lambda done: None))
 
 
 def write_shard(
@@ -62,7 +67,7 @@ class Runner:
     `tick`, through which they report progress and are stopped in mid-shard.
     """
 
-    def __init__(self, executor: Executor | None, workers: int | None, progress: Progress | None) -> None:
+    def __init__(self, executor: Executor | None, workers: int | None, progress: Progress) -> None:
         self._executor, self._progress = executor, progress
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._workers = workers or min(cores, 16)
@@ -75,12 +80,12 @@ class Runner:
         def tick(done: int) -> None:
             if stopped.is_set():
                 raise CancelledError
-            if done and bar is not None:
+            if done:
                 with lock:
                     bar.update(done)
 
         with (
-            self._progress(total, unit, description) if self._progress else nullcontext() as bar,
+            self._progress(total, unit, description) as bar,
             nullcontext(self._executor) if self._executor else ThreadPoolExecutor(self._workers) as executor,
         ):
             futures = []
