@@ -38,7 +38,7 @@ def test_remote_arrays_of_unequal_shapes_are_timed(faulty, capsys):
     ("slowest", "wholes", "workers", "words"),
     [
         ("decode", [100, 100, 200], 2, "should help"),
-        ("read", [100, 195, 200], 1, "disk's limit"),
+        ("read", [100, 195, 200], 1, "larger --batch-size"),
         ("transport", [900, 100, 50], 1, "uint8"),
     ],
 )

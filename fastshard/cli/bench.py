@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fastshard.cli.trials import Job
 
 PARTS = ("read", "decode", "transport")
+BATCH_SIZE = 64
 CLOSE = 0.9  # a rate within this share of the best is as good, given the noise of short trials
 Row = dict[str, Any]
 
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--seconds", type=at_least(0, float), default=28, help="time to spend in all (default: %(default)s)")
     add("--workers", type=_counts, metavar="N,N", help="worker counts to try (default: up to five, to the cores)")
-    add("--batch-size", type=at_least(1), default=64, metavar="N", help="(default: %(default)s)")
+    add("--batch-size", type=at_least(1), metavar="N", help=f"(default: {BATCH_SIZE}, or less from a slow source)")
     add("--size", type=at_least(1), default=224, metavar="N", help="side of the image crops (default: %(default)s)")
     add("--no-webdataset", dest="webdataset", action="store_false", help="do not time webdataset")
 
@@ -46,9 +47,10 @@ def run(args: argparse.Namespace) -> int:
     job = _job(args)
     machine = _machine()
     cores = machine["cores"]
-    no_peer = _why_not_webdataset(job) if args.webdataset else "--no-webdataset"
+    no_peer = _why_not_webdataset(job) if args.webdataset else None
+    deadline = max(deadline, time.perf_counter() + args.seconds / 2)  # however long the imports took
     counts = args.workers or sorted({0, 1, cores // 4, cores // 2, cores})
-    rows, failure = _measure(job, counts, not no_peer, deadline, hurried=not args.workers)
+    rows, failure = _measure(job, counts, args.webdataset and not no_peer, deadline, hurried=not args.workers)
     # Without workers, loading and training take turns, so 0 is no setting to advise if there is another.
     candidates = [row for row in rows if row["workers"]] or rows
     best = max(row["whole"] for row in candidates)
@@ -79,24 +81,28 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _job(args: argparse.Namespace) -> Job:
-    from fastshard.storage.files import local_path
+    from fastshard.shards.threads import in_threads
     from fastshard.storage.streams import is_remote
 
     urls, options = named_shards(args)
-    if any(url == "-" or not (is_remote(url) or options.store.size(local_path(url)) is not None) for url in urls):
+    if any(url == "-" or not (is_remote(url) or options.store.size(url) is not None) for url in urls):
         raise ValueError("bench reads its shards many times, so they cannot come from stdin or a named pipe")
-    probe = []
-    for url in surveyed(urls, 4):
-        for item in survey(url, options, 64, budget=4 << 20):
+    probe, start = [], time.perf_counter()
+    for items in in_threads(lambda url: list(survey(url, options, 64, budget=4 << 20)), surveyed(urls, 4)):
+        for item in items:
             if isinstance(item, Exception):
                 raise item
             probe.append(item)
     if not probe:
         raise ValueError("the shards hold no sample")
+    # A trial needs a few batches from each worker, which would take minutes from a slow source.
+    seconds = time.perf_counter() - start
+    slow = seconds > 1 and len(probe) / seconds < BATCH_SIZE
+    batch_size = args.batch_size or (max(1, int(len(probe) / seconds / 8)) if slow else BATCH_SIZE)
 
     from fastshard.cli.trials import Job
 
-    return Job(urls, options, probe, args.batch_size, args.size)
+    return Job(urls, options, probe, batch_size, args.size)
 
 
 def _machine() -> dict[str, Any]:
@@ -165,6 +171,7 @@ def _scales_too_well(rows: list[Row]) -> bool:
 
 
 def _advice(job: Job, bottleneck: str, chosen: Row, rows: list[Row], cores: int, sample_bytes: float) -> Iterator[str]:
+    from fastshard.shards.scan import SMALL_SAMPLE
     from fastshard.storage.streams import is_remote, is_stream
 
     workers, rate = chosen["workers"], chosen["whole"]
@@ -180,6 +187,8 @@ def _advice(job: Job, bottleneck: str, chosen: Row, rows: list[Row], cores: int,
             yield f"{speed}. If the shards fit on a local disk, copy them there or pass cache_dir."
         elif is_stream(job.urls[0]):
             yield f"{speed}. Uncompressed shards are read faster."
+        elif sample_bytes < SMALL_SAMPLE:
+            yield f"{speed}. Samples this small cost more by number than by bytes, so try a larger --batch-size."
         else:
             yield f"{speed}. If that is your disk's limit, use a faster one or smaller samples."
     elif bottleneck == "transport":

@@ -39,7 +39,7 @@ class Job:
             raise ValueError("the samples have no field in common, so they form no batch; 'fastshard info' lists them")
         self.images = [name for name in self.fields if extension_of(name) in IMAGE_EXTENSIONS]
         # Filling a reservoir from a slow stream would use up each trial's time, and does not change the rate.
-        self.shuffle = 1 if is_stream(self.urls[0]) else SHUFFLE
+        self.shuffle = 0 if is_stream(self.urls[0]) else SHUFFLE
         self._seeds = itertools.count()
         self._ready = list(fastshard.DataPipeline(self.probe[: self.batch_size].__iter__, *self._decoding()))
         if not self._ready:
