@@ -5,6 +5,7 @@ The exit status is 1 if a contender fails or delivers other work than its peers;
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -112,4 +113,5 @@ def _at_least(least: int, kind: type) -> Callable[[str], float]:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` also ends the trials
     sys.exit(main())

@@ -13,7 +13,7 @@ def of_trial(parent: psutil.Process) -> int | None:
     share of what it still has in common with the trial is added, and mapped files count as the most that one holds.
     """
     try:
-        family = parent.children(recursive=True)
+        family = [child for child in parent.children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
         idle, *sizes = (_sizes(member.pid, "smaps_rollup") for member in (parent, *family))
         # A process that has ended has no such line. Its shared pages would have counted twice.
         files = max(_sizes(member.pid, "status")["RssFile"] for member in (parent, *family))

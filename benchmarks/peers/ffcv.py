@@ -40,10 +40,10 @@ def training(job: Job) -> Iterable:
         "label": [decoders.IntDecoder(), transforms.ToTensor(), transforms.Squeeze(1)],
     }
     path = str(common.converted(job, "ffcv", write) / "train.beton")
-    # One batch is enough to compile; the loader then takes all samples in its place.
     loader = Loader(
         path, common.BATCH, common.threads(job), order=OrderOption.RANDOM, pipelines=pipelines, drop_last=False
     )
+    # An epoch of one batch is enough to compile.
     everything = loader.indices
     loader.indices = loader.traversal_order.indices = everything[: common.BATCH]
     deque(loader, maxlen=0)
