@@ -16,4 +16,5 @@ class Job:
     url: str = ""  # where a server offers that folder
     scratch: str = ""  # an empty folder to write in
     seconds: float = 0  # a timing repeats its epochs until this much has passed
+    every_epoch: bool = False  # an audit needs a reading of memory from each epoch, however short
     audit: bool = False  # inspect what is delivered and sample memory; the timings are then worthless

@@ -76,7 +76,7 @@ class _Parent:
         end = time.monotonic() + deadline
         try:
             self.connection.send(job)
-            readings = self._watch_memory(end) if job.audit else []
+            readings = self._watch_memory(end, 0 if job.every_epoch else PAUSE_PER_READING) if job.audit else []
             if not self.connection.poll(max(end - time.monotonic(), 0)):
                 raise TrialError(f"still running after {deadline:g} s; raise --deadline or lower --scale")
             status, result = self.connection.recv()
@@ -101,11 +101,11 @@ class _Parent:
         self.connection.close()
         self.log.close()
 
-    def _watch_memory(self, end: float) -> list[tuple[float, int]]:
+    def _watch_memory(self, end: float, pause_per_reading: float) -> list[tuple[float, int]]:
         parent, readings, pause = psutil.Process(self.process.pid), [], LEAST_PAUSE
         while not self.connection.poll(pause) and (now := time.monotonic()) < end:
             cpu = time.thread_time()
             if pss := footprint.of_trial(parent):
                 readings.append((now, pss))
-            pause = max(PAUSE_PER_READING * (time.thread_time() - cpu), LEAST_PAUSE)
+            pause = max(pause_per_reading * (time.thread_time() - cpu), LEAST_PAUSE)
         return readings

@@ -65,7 +65,8 @@ def growth(workload: Workload, contender: str, settings: Settings) -> dict:
     peaks = {}
     for factor in 1, GROWTH_FACTOR:
         job = _job(workload, contender, settings, factor)
-        if audit := _attempt(replace(job, audit=True, epochs=max(job.epochs, GROWTH_EPOCHS)), settings, problems):
+        job = replace(job, audit=True, every_epoch=True, epochs=max(job.epochs, GROWTH_EPOCHS))
+        if audit := _attempt(job, settings, problems):
             peaks[SHARDS * factor] = audit["peak_pss"]
     if any(None in run for run in peaks.values()):
         problems.append("an epoch ended between two readings of memory; raise --scale")
