@@ -289,7 +289,7 @@ def test_a_used_decoder_pickles():
 def test_a_missing_extra_names_the_install(monkeypatch):
     extras.require.cache_clear()
     monkeypatch.setitem(sys.modules, "msgpack", None)
-    with pytest.raises(DecodingError, match=r"pip install 'fastshard\[msgpack\]'"):
+    with pytest.raises(DecodingError, match="pip install msgpack"):
         decode("mp", b"\x01")
 
 
@@ -302,6 +302,24 @@ def test_audio_decodes_to_the_samples_written():
     waveform, rate = decode("wav", stream.getvalue(), codecs.torch_audio)
     assert rate == 8000
     assert torch.equal(waveform, torch.from_numpy(samples.T / np.float32(2**15)))
+
+
+@pytest.mark.parametrize("layout", ["mono", "stereo", "7.1"])
+@pytest.mark.parametrize("codec", ["pcm_u8", "pcm_s24le", "pcm_s64le", "pcm_f64le", "alac", "aac"])
+def test_audio_of_any_sample_format_equals_what_ffmpeg_converts(codec, layout):
+    samples = np.random.default_rng(0).integers(-(2**15), 2**15, (1, 5000 * av.AudioLayout(layout).nb_channels), "i2")
+    frame = av.AudioFrame.from_ndarray(samples, "s16", layout)
+    frame.sample_rate, stream = 8000, io.BytesIO()
+    with av.open(stream, "w", format="wav" if codec.startswith("pcm") else "mov") as container:
+        track = container.add_stream(
+            codec, rate=8000, layout="7.1(wide)" if (codec, layout) == ("alac", "7.1") else layout
+        )
+        container.mux([*track.encode(frame), *track.encode(None)])
+    with av.open(io.BytesIO(stream.getvalue())) as container:
+        resample = av.AudioResampler(format="fltp").resample
+        planes = [piece for frame in container.decode(audio=0) for piece in resample(frame)]
+    expected = np.concatenate([piece.to_ndarray() for piece in planes], axis=1)
+    np.testing.assert_array_equal(decode("wav", stream.getvalue(), codecs.torch_audio)[0], expected)
 
 
 def test_video_decodes_to_the_frames_written():

@@ -14,7 +14,8 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this format needs {module}: pip install 'fastshard[{extra}]'", name=module) from error
+        package = module.partition(".")[0]
+        raise ImportError(f"this format needs the {extra!r} extra: pip install {package}", name=module) from error
 
 
 def mp_dumps(value: Any) -> bytes:

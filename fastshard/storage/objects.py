@@ -26,7 +26,8 @@ from fastshard.storage.retry import (
 
 Options = Mapping[str, Any] | None
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "abfss": "az", "hf": "hf"}
+_SCHEMES = {"s3fs": "s3 s3a", "gcsfs": "gs gcs", "adlfs": "az abfs abfss", "huggingface_hub": "hf"}
+_DRIVERS = {scheme: package for package, schemes in _SCHEMES.items() for scheme in schemes.split()}
 _TAGS = ("ETag", "generation", "etag", "blob_id")
 _DATES = ("LastModified", "last_modified", "updated", "mtime", "modify", "created")
 _S3_CONNECTIONS = 32  # botocore's default is 10
@@ -49,12 +50,12 @@ def filesystem(url: str, storage_options: Options) -> tuple[Any, str]:
             "or add one to fastshard.gopen_schemes."
         ) from None
     except ImportError as error:
-        remedy = f"pip install 'fastshard[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+        remedy = f"pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else error
         raise ImportError(f"{scheme}:// needs a package that is not installed: {remedy}") from None
     # Not url_to_fs, which takes "::" as a chain of file systems and would let a listing name local files.
     options = kind._get_kwargs_from_urls(url) | dict(storage_options or {})
     options.pop("headers", None)
-    if _EXTRAS.get(scheme) == "s3":
+    if _DRIVERS.get(scheme) == "s3fs":
         options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS, **(options.get("config_kwargs") or {})}
     with _translating(url, storage_options):
         return kind(**options), kind._strip_protocol(url)
@@ -63,7 +64,7 @@ def filesystem(url: str, storage_options: Options) -> tuple[Any, str]:
 def open_object(url: str, storage_options: Options) -> Remote:
     fs, path = filesystem(url, storage_options)
     if _scheme(url) != "hf":
-        return (_S3Object if _EXTRAS.get(_scheme(url)) == "s3" else _Object)(url, storage_options, fs, path)
+        return (_S3Object if _DRIVERS.get(_scheme(url)) == "s3fs" else _Object)(url, storage_options, fs, path)
     # Plain HTTP, since checking each part through the Hub's API would soon use up its rate limit.
     from huggingface_hub.utils import build_hf_headers
 
