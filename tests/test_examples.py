@@ -8,8 +8,6 @@ from pathlib import Path
 
 from shardlib import run_script
 
-import fastshard
-
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -23,10 +21,6 @@ def test_the_network_learns():
     output = run_example("train.py")
     assert "fused: JPEG decoding" in output
     assert int(re.search(r"epoch 3: accuracy (\d+)%; 2,048 samples", output)[1]) >= 90
-
-
-def test_every_exported_name_resolves():
-    assert all(getattr(fastshard, name) is not None for name in fastshard.__all__)
 
 
 def test_writing_does_not_import_torch(tmp_path):

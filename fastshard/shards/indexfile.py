@@ -1,4 +1,4 @@
-"""The file format that sidecars and the scan cache share. docs/index.md gives the layout."""
+"""The file format that sidecars and the scan cache share. docs/formats.md gives the layout."""
 
 from __future__ import annotations
 

@@ -1,0 +1,209 @@
+"""The manual's code blocks run, its links resolve, and its references match the package."""
+
+import inspect
+import multiprocessing
+import os
+import re
+import shlex
+import subprocess
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from shardlib import image_fields, jpeg, make_shards
+from torch.utils.data import DataLoader, IterableDataset
+from torchvision import transforms as T
+
+import fastshard
+from fastshard.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(.*)\n((?s:.*?))^```$", re.MULTILINE)
+SHARDS = "train-{000..007}.tar"
+
+
+def blocks(page):
+    """The language and source of each block to run. The source keeps its line numbers, for tracebacks."""
+    text = PAGES[page]
+    found = [match for match in BLOCK.finditer(text) if not match[1] and match[2] not in ("text", "json")]
+    return [(match[2], "\n" * text.count("\n", 0, match.start(3)) + match[3]) for match in found]
+
+
+def given(page):
+    """The names that a page leaves to its reader."""
+    samples = fastshard.WebDataset(SHARDS, shardshuffle=True)
+    captions = samples.decode().to_tuple("cls", "__key__")
+    return {
+        **{"fastshard": fastshard, "T": T, "yaml": yaml, "Box": types.SimpleNamespace},
+        **{"shards": SHARDS, "dataset": samples, "photos": captions, "drawings": captions, "pad": list},
+        **{"augment": T.ToTensor(), "mean": [0.5] * 3, "std": [0.25] * 3},
+        **(given_trainers(samples) if page == "docs/trainers.md" else {}),
+    }
+
+
+def given_trainers(samples):
+    import accelerate
+    import lightning
+    import transformers
+
+    from fastshard.integrations.transformers import Trainer
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, cls, **_):
+            return {"loss": (self.weight * cls).mean()}
+
+        def training_step(self, batch):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def trainer(epochs):
+        return lightning.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
+
+    def arguments(epochs):
+        return transformers.TrainingArguments("run", num_train_epochs=epochs, use_cpu=True, report_to=[])
+
+    dataset, model = samples.map(lambda sample: {"cls": int(sample["cls"])}), Model()
+    if not os.path.exists("last.ckpt"):  # the page resumes from a first epoch
+        (first := trainer(1)).fit(Model(), fastshard.DataLoader(dataset, batch_size=64))
+        first.save_checkpoint("last.ckpt")
+        Trainer(Model(), arguments(1), train_dataset=dataset).train()
+    return {
+        **{"dataset": dataset, "module": model, "model": model, "optimizer": model.configure_optimizers()},
+        **{"trainer": trainer(2), "args": arguments(2), "accelerator": accelerate.Accelerator(cpu=True)},
+    }
+
+
+def run_python(source, page):
+    before = given(page)
+    exec(compile(source, ROOT / page, "exec"), names := dict(before))
+    # Datasets are lazy, so a mistake in one shows only when it is read.
+    for name, value in names.items():
+        if value is not before.get(name) and isinstance(value, IterableDataset | DataLoader):
+            next(iter(value))
+
+
+def run_shell(source, page):
+    for line in filter(None, source.replace("\\\n", "").splitlines()):
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["fastshard"] and not {"|", ">", "&&"} & set(words):  # here, to import torch only once
+            hurry = ["--seconds", "0.5", "--workers", "1"] if words[1] == "bench" else []
+            assert main([*words[1:], *hurry]) == 0, f"{page}: {line}"
+        else:
+            subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True)
+
+
+def run_page(page):
+    torch.set_num_threads(1)  # a forked child cannot use its parent's OpenMP threads
+    for language, source in blocks(page):
+        {"python": run_python, "sh": run_shell}[language](source, page)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A current folder with the files that the manual names."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for number, path in enumerate(make_shards(tmp_path, [8] * 8, image_fields)):
+        os.rename(path, f"train-{number:03d}.tar")
+    photos = [Path("photos", label, f"{number}.jpg") for label in ("cat", "dog") for number in range(2)]
+    for number, path in enumerate([*photos, Path("cat.jpg")]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpeg(number))
+    Path("labels.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in photos))
+
+
+@pytest.fixture
+def bucket(workplace, s3, tmp_path, monkeypatch):
+    """Makes s3://bucket, with and without the manual's profile, a copy of the shards on the local server."""
+    login = f"aws_access_key_id = {s3.options['key']}\naws_secret_access_key = {s3.options['secret']}\n"
+    (tmp_path / "aws").write_text(f"[default]\n{login}[profile training]\n{login}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options["endpoint_url"])
+    s3.fs.makedirs("bucket", exist_ok=True)
+    s3.fs.pipe({f"bucket/{path.name}": path.read_bytes() for path in tmp_path.glob("train-*.tar")})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_code_blocks_run(page, workplace, request):
+    code = "".join(source for _, source in blocks(page))
+    assert set(re.findall(r"\w+://[\w.-]*", code)) <= {"s3://bucket"}, "a block would contact another host"
+    assert not re.search(r"\bpip |\./dev |-m benchmarks", code), "put <!-- not run: the reason --> before that block"
+    if "s3://" in code:
+        request.getfixturevalue("bucket")
+    # A fork shares our imports, and takes with it what a page changes, such as the meaning of `import webdataset`.
+    child = multiprocessing.get_context("fork").Process(target=run_page, args=(page,))
+    child.start()
+    child.join(100)
+    child.kill()
+    assert child.exitcode == 0, "see the captured stderr"
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", PAGES[page])):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{name}#{anchor}")
+    assert not broken
+
+
+def first_column(text):
+    """The code in the first cells of the tables."""
+    return re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| (.+?) \|", text, re.MULTILINE)))
+
+
+def test_the_readme_lists_every_page():
+    assert {*re.findall(r"^\| \[.+\]\((.+?)\)", PAGES["README.md"], re.MULTILINE), "README.md"} >= set(PAGES)
+
+
+def test_the_api_reference_has_every_public_name_once():
+    names = [entry.partition("(")[0] for entry in first_column(PAGES["docs/api.md"])]
+    assert sorted(names) == sorted({*fastshard.__all__, "__version__"})
+    assert all(getattr(fastshard, name) is not None for name in names)
+
+
+def test_the_api_reference_has_true_signatures():
+    def spelled(parameter):
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        return stars + parameter.name + ("" if parameter.default is parameter.empty else "=")
+
+    for entry in filter(re.compile(r"\w+\(").match, first_column(PAGES["docs/api.md"])):
+        name, _, listed = entry[:-1].partition("(")
+        parameters = inspect.signature(getattr(fastshard, name)).parameters
+        actual = [spelled(parameter) for parameter in parameters.values()]
+        kinds = [parameter.kind.name for parameter in parameters.values()]
+        if "KEYWORD_ONLY" in kinds and "VAR_POSITIONAL" not in kinds:
+            actual.insert(kinds.index("KEYWORD_ONLY"), "*")
+        pattern = ""
+        for argument in filter(None, listed.split(", ")):
+            keyword, equals, default = argument.partition("=")
+            pattern += r"(\S+ )+" if argument == "..." else re.escape(f"{keyword}{equals} ")
+            assert not default or eval(default) == parameters[keyword].default, entry
+        assert re.fullmatch(pattern, "".join(f"{argument} " for argument in actual)), (entry, actual)
+
+
+def test_the_saved_state_has_the_documented_keys(shards):
+    documented = first_column(PAGES["docs/formats.md"].partition("## Saved state")[2])
+    assert sorted(documented) == sorted(fastshard.DataLoader(fastshard.WebDataset(shards)).state_dict())
+
+
+def test_the_architecture_names_every_package():
+    packages = {f"{path.parent.name}/" for path in ROOT.glob("fastshard/*/__init__.py")}
+    assert set(re.findall(r"^\| `(\w+/)`", PAGES["docs/architecture.md"], re.MULTILINE)) == packages
