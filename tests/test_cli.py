@@ -18,6 +18,7 @@ import pytest
 from PIL import Image
 from shardlib import image_fields, jpeg, make_shards, run_script, tar_bytes, write_tar
 
+import fastshard
 from fastshard.cli.main import main
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e\"'"
@@ -103,6 +104,9 @@ def test_a_bucket_is_indexed_and_its_checksums_are_compared(cli, s3, tmp_path):
     [problem] = report(cli, "verify", *shards, status=1)["problems"]
     assert "'000004' does not match the checksum" in problem["message"]
     assert cli("cat", *shards, "000005.txt") == "sample 5"
+    cli("index", *shards, status=1)
+    cli("index", *shards, "--force")
+    cli("verify", *shards)
 
 
 def test_index_goes_on_after_a_damaged_shard(cli, tmp_path):
@@ -296,3 +300,45 @@ def test_help_imports_no_library_and_only_bench_imports_torch(tmp_path):
         print("torch" in sys.modules)
     """
     assert run_script(tmp_path, source, path).endswith("False\n")
+
+
+def test_index_keeps_the_evidence_of_damage_unless_forced(cli, tmp_path):
+    path, _ = make_shards(tmp_path, [5, 5])
+    cli("index", tmp_path)
+    damage(path, "000004.txt", 0)
+    assert "1 failed" in cli("index", tmp_path, status=1) and "pass --force" in cli.err
+    with pytest.raises(fastshard.ShardError, match="force=True"):
+        fastshard.build_index(path)
+    assert "index --force" in cli("verify", tmp_path, status=1)
+    assert fastshard.build_index(path, force=True) == 5
+    cli("verify", tmp_path)
+
+
+def test_a_packed_folder_is_read_through_a_star_and_missed_when_incomplete(cli, tmp_path):
+    make_shards(tmp_path, [6])
+    cli("pack", tmp_path / "shard-000.tar", out := tmp_path / "out", "--shards", 3)
+    (out / "classes.json").write_text('["cat"]')
+    for number, shards in enumerate([[out / "*"], sorted(out.iterdir())]):
+        assert len(cli("ls", *shards).split()) == report(cli, "index", *shards)["samples"] == 6
+        assert report(cli, "pack", *shards, tmp_path / str(number))["classes"] == ["cat"]
+        cli("verify", *shards)
+    (out / "shard-00002.tar").unlink()
+    for shards in [out], [f"{out}/"], [out / "*"], sorted(out.iterdir()):
+        assert "shard-00002.tar is missing" in cli("verify", *shards, status=1)
+    cli("verify", out / "shard-00000.tar")
+
+
+def test_pack_takes_the_options_for_reading(cli, anywhere, tmp_path):
+    assert report(cli, "pack", *anywhere[0], tmp_path / "out")["samples"] == 12
+    (path := tmp_path / "a.tar").write_bytes(tar_bytes([("a.txt", b"1"), ("b.txt", b"2")])[:2048])
+    assert "--no-require-end" in cli("pack", path, tmp_path / "cut", status=1) + cli.err
+    assert report(cli, "pack", path, tmp_path / "cut", "--no-require-end")["samples"] == 2
+
+
+@pytest.mark.parametrize(
+    "option", ["shards=0", "quality=101", "max-side=0", "workers=0", "seed=-1", "shard-size=1e999", "\x1b[2J"]
+)
+def test_a_bad_option_exits_with_2(capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        main(["pack", "a", "b", f"--{option}"])
+    assert "\x1b" not in capsys.readouterr().err

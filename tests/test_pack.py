@@ -6,10 +6,12 @@ import multiprocessing
 import os
 import random
 import signal
+import struct
 import subprocess
 import sys
 import tarfile
 import tracemalloc
+import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,7 +86,7 @@ def test_labels_and_bytes_are_those_of_image_folder(tmp_path, out):
     assert len(list(fastshard.WebDataset(report.urls, shardshuffle=False))) == len(reference)
 
 
-def test_every_file_left_out_is_reported_and_the_last_line_reads_the_rest(tmp_path, out, capsys):
+def test_every_file_left_out_is_reported_and_the_last_lines_read_the_rest(tmp_path, out, capsys):
     junk = {"cat/empty.jpg": b"", "cat/404.jpg": b"<html>", "cat/._a.jpg": b"x", "cat/notes.md": b"x", "cat/x": b"x"}
     source = make(make(tmp_path / "src", junk), ["cat/a.jpg", "dog/b.png", "dog/c.jpg", "top.jpg", ".git/d.jpg"])
     (source / "dog/gone.jpg").symlink_to("nowhere")
@@ -94,8 +96,9 @@ def test_every_file_left_out_is_reported_and_the_last_line_reads_the_rest(tmp_pa
     summary = capsys.readouterr().out
     for name in [*junk, "top.jpg", ".git", "dog/gone.jpg", "dog/loop", "dog/pipe.jpg"]:
         assert f"{source / name}\n" in summary
-    exec(summary.splitlines()[-1], scope := {"fastshard": fastshard})
-    assert sorted((image.size, label) for image, label in scope["dataset"]) == [((8, 6), 0), ((8, 6), 1), ((8, 6), 1)]
+    exec("\n".join(summary.splitlines()[-2:]), scope := {"fastshard": fastshard})
+    [(images, labels)] = scope["loader"]
+    assert (images.shape, sorted(labels.tolist())) == ((3, 3, 224, 224), [0, 1, 1])
 
 
 def test_a_file_that_vanishes_before_it_is_read_is_left_out(pets, out):
@@ -122,6 +125,13 @@ def test_a_file_that_vanishes_before_it_is_read_is_left_out(pets, out):
             {"x/a": "images.png masks.png", "b": "images.png masks.png"},
             "images/c.png",
         ),
+        (
+            "images/wine-label.jpg images/wine.jpg masks/wine.png images/b.jpg masks/b.png",
+            dict.fromkeys(["wine", "b"], "images.jpg masks.png"),
+            "images/wine-label.jpg",
+        ),
+        ("images/a-label.jpg masks/a-label_mask.png", {"a-label": "images.jpg masks.png"}, ""),
+        ("images/a.jpg masks/a_gt.png depth/a_gt.png", {"a": "depth.png images.jpg masks.png"}, ""),
         ("audio/a.wav words/a.txt", {"a": "audio.wav words.txt"}, ""),
         ("cat/0.jpg cat/0.txt dog/0.jpg", {"cat/0": "cls jpg txt", "dog/0": "cls jpg"}, ""),
     ],
@@ -132,7 +142,7 @@ def test_files_are_grouped_into_samples(tmp_path, out, names, expected, dropped)
     assert {key: " ".join(sample) for key, sample in read(out).items()} == expected
     assert list(left_out(report, source)) == dropped.split()
     exec(report.python, scope := {"fastshard": fastshard})
-    assert len(list(scope["dataset"])) == len(expected)
+    assert len(list(scope["dataset"])) == len(expected) and len(list(scope["loader"])) == 1
 
 
 @pytest.mark.parametrize(
@@ -140,6 +150,7 @@ def test_files_are_grouped_into_samples(tmp_path, out, names, expected, dropped)
     [
         ("train/cat/a.jpg val/cat/b.jpg", {}, "Pack each by itself"),
         ("images/a.jpg masks/other.png", {}, "few of their file names match"),
+        ("train/cat/a.jpg train/dog/b.jpg docs/a.md", {}, "pack .*src/train instead"),
         (".hidden.jpg", {}, "nothing to pack.*hidden"),
         ("a.jpg", {"quality": 101}, "at most 100"),
         ("a.jpg", {"shards": 0}, "at least 1"),
@@ -198,6 +209,8 @@ def test_a_second_column_is_captions_or_labels_by_its_content(tmp_path, out):
         ("file,label\na.jpg,1\na.jpg,2\na.jpg,O\n", "line 4 has the label 'O'"),
         ("file,caption\na.jpg,one, two\n", "line 2 has more cells"),
         ('file,caption\na.jpg,"one\na.jpg,two\n', "line 2 cannot be read"),
+        ('file\tcaption\na.jpg\t"one\na.jpg\t5 inch"\n', "on line 2 .* line 3 names a file"),
+        ('caption\tfile\nx\ta.jpg\n"one\ta.jpg\n5 inch"\ta.jpg\n', "on line 3 .* line 3 names a file"),
         ("file,label\na.jpg,\n", "holds no labels"),
         ("file,label,Label\na.jpg,1,2\n", "two columns"),
         ("file,label\nelsewhere.jpg,1\n", "--root"),
@@ -359,3 +372,90 @@ def test_resharding_carries_class_names_and_stops_at_damage(pets, tmp_path, out)
     with pytest.raises(fastshard.ShardError, match="shard-00001"):
         fastshard.pack(out, tmp_path / "damaged")
     assert fastshard.pack(pets, tmp_path / "damaged").samples == 400  # the failed run is not in the way
+
+
+@pytest.mark.parametrize("header", ["file,label\n", ""])
+@pytest.mark.parametrize("gone", ["gone.png", "gone.JPG", "gone"])
+def test_first_rows_whose_files_are_missing_are_no_header(tmp_path, out, header, gone):
+    make(
+        tmp_path,
+        {"a.jpg": picture(), "list.csv": f"{header or 'x.gif,ant'}\n{gone},ant\n{gone},bee\na.jpg,dog".encode()},
+    )
+    report = fastshard.pack(tmp_path / "list.csv", out)
+    assert len(json.loads((out / "pack.json").read_text())["left_out"]) == (2 if header else 3)
+    assert report.classes[int(read(out)["a"]["cls"])] == "dog"
+
+
+def test_a_class_folder_that_holds_shards_stays_a_class(tmp_path, out):
+    source = make(tmp_path / "src", ["cat/a.jpg", "dog/b.jpg", "eel/c.jpg"])
+    assert "meant to be the destination" in fastshard.pack(source, source / "dog").notes[0]
+    assert fastshard.pack(source, source / "dog").reused == 1
+    fastshard.pack(source, source / "packed")
+    assert fastshard.pack(source, out).classes == ["cat", "dog", "eel"]
+    assert read(out) == read(source / "dog") and read(out)["eel/c"]["cls"] == b"2"
+
+
+def test_overwrite_spares_names_that_pack_never_writes(pets, out):
+    make(out, theirs := ["shard-000007.tar", "shard-000007.tar.fsidx"])
+    make(out, ["shard-00007.tar"])
+    with pytest.raises(FileExistsError, match=r"delete or replace 1 file$"):
+        fastshard.pack(pets, out)
+    fastshard.pack(pets, out, overwrite=True)
+    assert sorted(path.name for path in out.glob("*7.tar*")) == theirs
+
+
+@pytest.mark.parametrize(
+    ("orientation", "size", "mask_size"), [(3, (80, 40), (80, 40)), (6, (80, 80), (80, 80)), (3, (80, 40), (40, 20))]
+)
+def test_a_photo_is_not_turned_away_from_a_mask_that_fits_both_ways(tmp_path, out, orientation, size, mask_size):
+    (exif := Image.Exif())[0x0112] = orientation
+    (photo := Image.new("L", size)).paste(255, (0, 0, 30, 20))
+    photo.save(stream := io.BytesIO(), "JPEG", exif=exif)
+    files = {"images/a.jpg": stream.getvalue(), "masks/a.png": picture("PNG", mask_size, "L")}
+    [note] = fastshard.pack(make(tmp_path / "src", files), out, max_side=40).notes
+    assert "Not turned" in note and Image.open(io.BytesIO(read(out)["a"]["images.jpg"])).getpixel((3, 3)) > 250
+
+
+def test_16_bit_colour_keeps_its_bytes(tmp_path, out):
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(bytes(range(49)) * 8),
+        b"IEND",
+    )
+    deep = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
+    )
+    [note] = fastshard.pack(make(tmp_path / "src", {"a.png": deep}), out, max_side=4).notes
+    assert "16-bit" in note and read(out)["a"]["png"] == deep
+
+
+def test_the_same_command_restores_lost_companions(pets, out):
+    fastshard.pack(pets, out)
+    before = contents(out)
+    (out / "classes.json").unlink()
+    (out / "shard-00000.tar.fsidx").unlink()
+    assert fastshard.pack(pets, out).reused == 1 and contents(out) == before
+
+
+@pytest.mark.parametrize("foreign", ['{"0": "cat"}', "[1, 2]", "{", "7"])
+def test_class_names_are_carried_only_if_all_shards_have_them(pets, tmp_path, out, foreign):
+    for name in "ab":
+        fastshard.pack(pets, tmp_path / name)
+    (tmp_path / "b/classes.json").write_text(foreign)
+    with pytest.warns(RuntimeWarning, match="b/classes.json"):
+        report = fastshard.pack([tmp_path / "a", tmp_path / "b"], out)
+    assert report.classes == [] and "not carried over" in report.notes[0]
+
+
+def test_class_folders_that_lie_deeper_are_pointed_out(tmp_path, out):
+    source = make(tmp_path / "data", ["train/cat/a.jpg", "train/dog/b.jpg"])
+    assert f"pack {source}/train instead" in fastshard.pack(source, out).notes[0]
+
+
+def test_files_are_no_shards_and_a_shard_is_no_destination(pets, tmp_path):
+    for source in list(pets.glob("cat/*")), f"{pets}/cat/*", f"{pets}/*", list(pets.iterdir()):
+        with pytest.raises((ValueError, FileNotFoundError), match=r"name the (one )?folder"):
+            fastshard.pack(source, tmp_path / "out")
+    with pytest.raises(ValueError, match="name a folder"):
+        fastshard.pack(pets, tmp_path / "out.tar")
+    assert os.listdir(tmp_path) == ["pets"]

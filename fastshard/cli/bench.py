@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastshard.cli.output import error_text, print_json, print_table, printable, progress, size_text
-from fastshard.cli.shards import add_shard_arguments, at_least, fields_of, named_shards, survey, surveyed
+from fastshard.cli.shards import NO_SAMPLE, add_shard_arguments, at_least, named_shards, survey, surveyed
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.cli.trials import Job
@@ -94,7 +95,7 @@ def _job(args: argparse.Namespace) -> Job:
                 raise item
             probe.append(item)
     if not probe:
-        raise ValueError("the shards hold no sample")
+        raise ValueError(NO_SAMPLE)
     # A trial needs a few batches from each worker, which would take minutes from a slow source.
     seconds = time.perf_counter() - start
     slow = seconds > 1 and len(probe) / seconds < BATCH_SIZE
@@ -109,10 +110,11 @@ def _machine() -> dict[str, Any]:
     import PIL
     import torch
 
+    from fastshard.packing.tasks import core_count
     from fastshard.vision.run import instruction_sets
 
     return {
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "cores": core_count(),
         "instruction_set": instruction_sets()[0],
         "pillow": f"Pillow{'-SIMD' * ('.post' in PIL.__version__)} {PIL.__version__}",
         "torch": str(torch.__version__),

@@ -7,7 +7,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from fastshard.cli.output import error_text, print_message, printable, progress, size_text
-from fastshard.cli.shards import Items, add_shard_arguments, fields_of, named_shards, read_rows, read_samples
+from fastshard.cli.shards import Items, add_shard_arguments, named_shards, read_rows, read_samples
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.shards.grouping import ReadOptions
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser, reports=False)
-    parser.add_argument("member", metavar="KEY.FIELD", help="as 'ls -l' prints it; the first that matches is written")
+    parser.add_argument(
+        "member", metavar="KEY.FIELD", help="'ls --json' has the exact names; the first match is written"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,6 +12,7 @@ from fastshard.errors import redacted
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser)
     parser.add_argument("--missing", action="store_true", help="keep the indexes that are fresh")
+    parser.add_argument("--force", action="store_true", help="also replace a fresh index whose checksums differ")
     parser.add_argument("--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: 8)")
 
 
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     def index(url: str) -> dict:
         try:
             kept = stream_index(url, options)[0] if args.missing else None
-            samples = kept.samples if kept else index_shard(url, args.require_end, args.storage_options)
+            samples = kept.samples if kept else index_shard(url, args.require_end, args.storage_options, args.force)
             return {"shard": redacted(url), "samples": samples, "kept": kept is not None}
         except (ValueError, OSError) as error:
             return {"shard": redacted(url), "error": error_text(error)}

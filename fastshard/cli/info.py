@@ -21,7 +21,8 @@ from fastshard.cli.output import (
     progress,
     size_text,
 )
-from fastshard.cli.shards import Items, add_shard_arguments, fields_of, named_shards, read_samples, survey, surveyed
+from fastshard.cli.shards import NO_SAMPLE, Items, add_shard_arguments, named_shards, read_samples, survey, surveyed
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.shards.grouping import ReadOptions
@@ -147,7 +148,7 @@ def _range(values: Sequence[int] | None) -> dict[str, int] | None:
 
 def _warnings(seen: Tally, counts: list[int] | None, sizes: list[int] | None) -> Iterator[str]:
     if not seen.samples and not seen.errors:
-        yield "the shards hold no sample. A sample's members are named KEY.FIELD, as in 01.jpg."
+        yield NO_SAMPLE
     if len(seen.labels) > 1 and seen.pairs:
         labelled, share = seen.labels.total(), seen.equal_pairs / seen.pairs
         chance = sum(count * (count - 1) for count in seen.labels.values()) / (labelled * (labelled - 1))

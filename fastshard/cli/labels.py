@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from typing import TYPE_CHECKING
 
 from fastshard.cli.shards import Sample
-
-if TYPE_CHECKING:
-    from fastshard.shards.grouping import ReadOptions
 
 LABEL_FIELDS = ("cls", "class", "cls2")
 
@@ -23,13 +19,3 @@ def label_of(sample: Sample) -> str | None:
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             return str(json.loads(sample["json"])["label"])
     return sample["__key__"].rpartition("/")[0] or None
-
-
-def class_names(url: str, options: ReadOptions) -> dict[str, str]:
-    """The names by label, if `fastshard pack` left them beside the shard."""
-    from fastshard.storage.store import beside
-
-    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        if (listing := beside(url, "classes.json")) is not None:
-            return {str(label): str(name) for label, name in enumerate(json.loads(options.store.read(listing)))}
-    return {}

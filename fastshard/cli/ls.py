@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fastshard.cli.output import error_text, print_message, printable
-from fastshard.cli.shards import add_shard_arguments, fields_of, named_shards, read_samples
+from fastshard.cli.shards import add_shard_arguments, named_shards, read_samples
 from fastshard.errors import redacted
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.shards.grouping import ReadOptions

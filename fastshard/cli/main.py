@@ -14,16 +14,22 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from fastshard import __version__
-from fastshard.cli.output import error_text, print_message
+from fastshard.cli.output import error_text, print_message, printable
 from fastshard.errors import WorkerError
 
 COMMANDS = ("pack", "info", "ls", "cat", "verify", "index", "show", "bench")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it may quote a file's name
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fastshard", description="Make, inspect and time WebDataset tar shards.")
+    parser = _Parser(prog="fastshard", description="Make, inspect and time WebDataset tar shards.")
     parser.add_argument("--version", action="version", version=f"fastshard {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:

@@ -64,4 +64,4 @@ def error_text(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{redacted(error.filename)}: {error.strerror}"
     text = _HANDLER_REMEDY.sub(".", redacted(error))
-    return text.replace("pass require_end=False", "pass --no-require-end")
+    return text.replace("pass require_end=False", "pass --no-require-end").replace("pass force=True", "pass --force")

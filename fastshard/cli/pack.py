@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fastshard.cli.output import counted, print_json, printable, progress, size_text
+from fastshard.cli.shards import add_reading_arguments, at_least
 
 if TYPE_CHECKING:
     from fastshard.packing.report import PackReport
@@ -31,15 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("src", metavar="SRC", nargs="+", help="a folder, a .csv or .jsonl list of files, or shards")
     add("dst", metavar="DST", help="the folder for the shards")
     add("--layout", choices=["auto", *_LAYOUTS], default="auto", help="how SRC is arranged (default: auto)")
-    add("--seed", type=int, default=0, help="of the shuffle (default: 0)")
+    add("--seed", type=at_least(0, most=2**32 - 1), default=0, help="of the shuffle (default: 0)")
     add("--no-shuffle", dest="shuffle", action="store_false", help="keep the order of the source")
-    add("--shards", type=int, metavar="N", help="write so many shards")
+    add("--shards", type=at_least(1), metavar="N", help="write so many shards")
     add("--shard-size", type=_size, metavar="SIZE", help="or shards of about this size, such as 1GB (default: 256MB)")
-    add("--max-side", type=int, metavar="PIXELS", help="shrink larger images, and turn them upright")
-    add("--quality", type=int, metavar="1..100", help="recompress JPEG and WebP images (default when shrinking: 90)")
+    add("--max-side", type=at_least(1), metavar="PIXELS", help="shrink larger images, and turn them upright")
+    add(
+        "--quality",
+        type=at_least(1, most=100),
+        metavar="1..100",
+        help="recompress JPEG and WebP images (default when shrinking: 90)",
+    )
     add("--overwrite", action="store_true", help="replace the shards in DST")
-    add("--workers", type=int, metavar="N", help="threads (default: one for each core, up to 16)")
-    add("--json", action="store_true", help="print the report as JSON")
+    add("--workers", type=at_least(1), metavar="N", help="threads (default: one for each core, up to 16)")
+    add_reading_arguments(parser)
     add = parser.add_argument_group("lists").add_argument
     add("--root", metavar="DIR", help="the folder that the paths start from (default: the list's)")
     add("--label-column", metavar="NAME", help="the column of labels, or '' for none")
@@ -50,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from fastshard.packing.packer import pack
 
     names = "layout seed shuffle shards shard_size max_side quality overwrite workers root label_column encoding"
-    options = {name: getattr(args, name) for name in names.split()}
+    options = {name: getattr(args, name) for name in [*names.split(), "require_end", "storage_options"]}
     report = pack(args.src[0] if len(args.src) == 1 else args.src, args.dst, progress=progress, **options)
     if args.json:
         print_json({**dataclasses.asdict(report), "python": report.python})
@@ -80,10 +86,13 @@ def _summary(report: PackReport) -> Iterator[str]:
         yield f"Classes: {shown} ({len(report.classes):,} in {folder}/classes.json)"
     yield from report.notes
     yield ""
-    yield report.python
+    yield from report.python.split("\n")
 
 
 def _size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *(?:([kmgt])(i?))?b?", text.lower())):
         raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 1GB, got {text!r}")
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not 1 <= size < 2**63:
+        raise argparse.ArgumentTypeError(f"must lie between one byte and 9 EB, but is {text}")
+    return round(size)

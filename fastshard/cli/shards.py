@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.shards.grouping import ReadOptions
@@ -19,11 +22,17 @@ Items = Iterator[Sample | Exception]
 AHEAD = 8 << 20  # for each stream, since several are read at once or left early
 SURVEY_SHARDS = 16
 SURVEY_BYTES = 16 << 20  # for each shard
+NO_SAMPLE = "the shards hold no sample. A sample's members are named KEY.FIELD, as in 01.jpg."
 
 
 def add_shard_arguments(parser: argparse.ArgumentParser, reports: bool = True) -> None:
     add = parser.add_argument
     add("shards", nargs="+", metavar="SHARDS", help="files, folders, globs, brace patterns, URLs, or - for stdin")
+    add_reading_arguments(parser, reports)
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser, reports: bool = True) -> None:
+    add = parser.add_argument
     add("--storage-options", type=_json_object, metavar="JSON", help="credentials or headers for remote shards")
     add("--no-require-end", dest="require_end", action="store_false", help="accept shards without tar's end marker")
     if reports:
@@ -38,10 +47,11 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"profile": "training"}'""")
 
 
-def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+def at_least(least: float, kind: type = int, most: float = sys.maxsize) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not least <= kind(text) < float("inf"):
-            raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
+        if not least <= kind(text) <= most:
+            bound = f"at most {most}" if kind(text) > most else f"at least {least}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, but is {text}")
         return kind(text)
 
     return number
@@ -56,10 +66,6 @@ def named_shards(args: argparse.Namespace) -> tuple[list[str], ReadOptions]:
     if not (urls := expand_urls(args.shards, args.storage_options)):
         raise ValueError("these arguments name no shard")
     return urls, options
-
-
-def fields_of(sample: Sample) -> dict[str, bytes]:
-    return {name: data for name, data in sample.items() if type(data) is bytes}
 
 
 def read_samples(url: str, options: ReadOptions) -> Items:

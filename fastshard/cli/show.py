@@ -7,10 +7,11 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from fastshard.cli.labels import LABEL_FIELDS, class_names
+from fastshard.cli.labels import LABEL_FIELDS
 from fastshard.cli.output import counted, error_text, print_message, printable, progress, size_text
-from fastshard.cli.shards import Sample, add_shard_arguments, at_least, fields_of, named_shards, survey, surveyed
+from fastshard.cli.shards import Sample, add_shard_arguments, at_least, named_shards, survey, surveyed
 from fastshard.errors import redacted
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -64,7 +65,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cards(url: str, count: int, options: ReadOptions) -> list[Card | Exception]:
-    card = functools.partial(_card, names=class_names(url, options))
+    from fastshard.packing.companions import class_names
+
+    names = {str(label): name for label, name in enumerate(class_names(url, options.store))}
+    card = functools.partial(_card, names=names)
     return [item if isinstance(item, Exception) else card(item) for item in survey(url, options, count, budget=None)]
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 import fastshard
-from fastshard.cli.shards import Sample, fields_of
+from fastshard.cli.shards import Sample
 from fastshard.codecs import IMAGE_EXTENSIONS, Decoder
 from fastshard.codecs.table import extension_of
+from fastshard.shards.fields import fields_of
 from fastshard.shards.grouping import ReadOptions
 from fastshard.storage.streams import is_stream
 

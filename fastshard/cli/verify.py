@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import json
+import os
 import threading
 import warnings
 import zlib
@@ -15,8 +16,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fastshard.cli.output import counted, error_text, print_json, printable, progress
-from fastshard.cli.shards import Items, add_shard_arguments, at_least, fields_of, named_shards, read_rows, read_samples
+from fastshard.cli.shards import NO_SAMPLE, Items, add_shard_arguments, at_least, named_shards, read_rows, read_samples
 from fastshard.errors import DecodingError, ShardError, redacted
+from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
     from fastshard.codecs import Decoder
@@ -73,11 +75,11 @@ def run(args: argparse.Namespace) -> int:
             for problem in shard.problems.values():
                 report(problem)
             bar.update(1)
-        for problem in _repeated_keys(shards):
+        for problem in *_lost_shards(args.shards, urls, options), *_repeated_keys(shards):
             report(problem)
     samples, indexed = sum(len(shard.hashes) for shard in shards), sum(shard.indexed for shard in shards)
     if not samples and not problems:
-        report(_problem(urls[0], "the shards hold no sample. A sample's members are named KEY.FIELD, as in 01.jpg."))
+        report(_problem(urls[0], NO_SAMPLE))
     undecoded = sorted(set().union(*(shard.undecoded for shard in shards)))
     if args.json:
         totals = {"shards": len(urls), "indexed": indexed, "samples": samples}
@@ -157,7 +159,7 @@ def _items(checked: Checked, options: ReadOptions) -> Items:
     if scan.first_damage is not None:
         checked.note(scan.first_damage)
     elif not np.array_equal(scan.table, table[:, :CHECKSUM]):
-        checked.note(ShardError(url, 0, "the shard does not match its index. Run 'fastshard index' on it."))
+        checked.note(ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it."))
     return read_rows(url, options, Scan(table, scan.stamp))
 
 
@@ -170,6 +172,25 @@ def _decode(sample: dict[str, Any], decoder: Decoder, checked: Checked) -> None:
             if isinstance(error.__cause__, ImportError):  # this machine's fault, and the same for every sample
                 raise error.__cause__ from None
             checked.note(error)
+
+
+def _lost_shards(arguments: Sequence[str], urls: Sequence[str], options: ReadOptions) -> Iterator[Problem]:
+    """What pack.json lists, but a folder that was named whole, as `shards` or `shards/*`, does not hold."""
+    from fastshard.packing.companions import packed_names
+    from fastshard.storage.files import local_path
+    from fastshard.storage.urls import MANIFEST
+
+    folders: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for url in urls:
+        folder, name = os.path.split(local_path(url))
+        folders[folder][name] = url
+    paths = [os.path.expanduser(local_path(part)) for argument in arguments for part in argument.split("::")]
+    whole = {os.path.dirname(path) if os.path.basename(path) in ("", "*", MANIFEST) else path for path in paths}
+    for folder in sorted(whole & folders.keys()):
+        for name in packed_names(next(iter(folders[folder].values())), options.store):
+            if name not in folders[folder]:
+                lost = os.path.join(folder, name)
+                yield _problem(lost, f"{redacted(lost)} is missing, but {MANIFEST} lists it. Copy or pack it again.")
 
 
 def _repeated_keys(shards: Sequence[Checked]) -> Iterator[Problem]:

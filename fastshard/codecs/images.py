@@ -52,7 +52,7 @@ _FLOAT_SLACK = 1e-3
 
 def image_loads(spec: str, data: bytes) -> Any:
     container, element, mode = imagespecs[spec]
-    file = _open(data)
+    file = open_image(data)
     if mode is None:
         return _native_pixels(file)
     file.load()
@@ -93,7 +93,7 @@ def imageencoder(image: Any, format: str = "PNG") -> bytes:
     return stream.getvalue()
 
 
-def _open(data: bytes) -> ImageFile:
+def open_image(data: bytes) -> ImageFile:
     import PIL.Image
 
     # Trying the common formats first spares most programs the import of all of Pillow's plugins.
@@ -110,12 +110,17 @@ def _open(data: bytes) -> ImageFile:
 def _native_pixels(file: ImageFile) -> NDArray[Any]:
     import numpy as np
 
-    if file.mode in ("RGB", "RGBA", "CMYK") and any(_is_deep(tile[0], tile[3]) for tile in file.tile):
+    if loses_depth(file):
         raise ValueError(
             "Pillow would cut this 16-bit colour image to 8 bits; decode it with handle_extension() and another library"
         )
     pixels = np.asarray(file)
     return pixels.astype(pixels.dtype.newbyteorder("="))
+
+
+def loses_depth(file: ImageFile) -> bool:
+    """Whether Pillow would cut a file that it has not loaded yet from 16 bits to 8."""
+    return file.mode in ("RGB", "RGBA", "CMYK") and any(_is_deep(tile[0], tile[3]) for tile in file.tile)
 
 
 def _is_deep(decoder: str, arguments: Any) -> bool:

@@ -17,17 +17,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fastshard.shards.indexing import index_shard
 from fastshard.storage.publish import PendingFile
-from fastshard.storage.urls import SHARD_SUFFIXES, SIDECAR_SUFFIX
+from fastshard.storage.urls import CLASSES, MANIFEST, SHARD_SUFFIXES, SIDECAR_SUFFIX
 
-CLASSES, MANIFEST, WORK = "classes.json", "pack.json", ".fastshard-pack"
-_OUR_SHARD = re.compile(r"shard-\d{5,}\.tar")
+WORK = ".fastshard-pack"
+_OUR_SHARD = re.compile(r"shard-([0-9]{5}|[1-9][0-9]{5,})\.tar")  # exactly what shard_name gives
 
 
 def is_packed(folder: str) -> bool:
     """Whether a folder holds a result of ours, finished or not."""
-    finished = all(os.path.exists(f"{folder}/{name}") for name in (MANIFEST, shard_name(0) + SIDECAR_SUFFIX))
-    return finished or os.path.isdir(f"{folder}/{WORK}")
+    return os.path.isdir(f"{folder}/{WORK}") or (
+        os.path.isfile(path := f"{folder}/{MANIFEST}") and os.access(path, os.R_OK) and "plan" in recall(path)
+    )
 
 
 def shard_name(number: int) -> str:
@@ -87,6 +89,7 @@ class Destination:
             return manifest
         if not overwrite:
             if finished.get("plan") == self._plan and all(map(self._is_intact, finished["shards"])):
+                self._restore(finished)
                 return finished
             # A run that finished no shard, perhaps because of a typing error, has nothing to lose.
             if started and started != self._plan and any(self.work.glob("*.tar")):
@@ -124,6 +127,14 @@ class Destination:
         (self.work / MANIFEST).replace(self.folder / MANIFEST)
         self.abandon()
 
+    def _restore(self, manifest: dict[str, Any]) -> None:
+        """Writes the companions that a finished result has lost."""
+        for shard in manifest["shards"]:
+            if not (self.folder / (shard["name"] + SIDECAR_SUFFIX)).exists():
+                index_shard(str(self.folder / shard["name"]))
+        if manifest["classes"] and not (self.folder / CLASSES).exists():
+            save(self.folder / CLASSES, manifest["classes"])
+
     def _is_intact(self, shard: dict[str, Any]) -> bool:
         return has_size(self.folder / shard["name"], shard["bytes"])
 
@@ -134,7 +145,12 @@ class Destination:
         return "one of them is missing or cut" if earlier == self._plan else "the source has changed since"
 
     def _refusal(self, content: str) -> FileExistsError:
-        return FileExistsError(f"{self.folder} holds {content}. Choose another folder, or pass --overwrite")
+        count = sum(name in (CLASSES, MANIFEST) or _is_ours(name) for name in os.listdir(self.folder))
+        count += len(list(self.work.glob("*.tar")))
+        return FileExistsError(
+            f"{self.folder} holds {content}. Choose another folder, or pass --overwrite, "
+            f"which would delete or replace {count:,} file{'s' * (count != 1)}"
+        )
 
 
 def has_size(path: Path, size: int | None) -> bool:

@@ -8,12 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastshard.packing.destination import is_packed
+from fastshard.packing.destination import WORK, is_packed
 from fastshard.packing.items import File, Source, field_name, reason_of, slot_of
 from fastshard.packing.lists import LIST_SUFFIXES
-from fastshard.storage.urls import SHARD_SUFFIXES, SIDECAR_SUFFIX
+from fastshard.storage.urls import SHARD_SUFFIXES, is_companion
 
-_PACKED = "packed shards"
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"}
 _PICTURE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -31,39 +30,43 @@ Groups = dict[str, list[Entry]]
 
 
 def read_folder(root: str, layout: str, destination: str, source: Source) -> None:
-    folders: list[str] = []
+    folders: dict[str, bool] = {}
     entries = list(_walk(root, "", (os.path.realpath(root),), destination, folders, source))
     source.layout = layout if layout != "auto" else _layout(root, entries, source)
     if source.layout == "shards":
         for stem, _, file in entries:
             if "/" not in stem and file.path.endswith(SHARD_SUFFIXES):
                 source.shards.append(file.path)
-            elif not file.path.endswith((SIDECAR_SUFFIX, "/pack.json", "/classes.json")):
+            elif not is_companion(file.path):
                 source.left_out.append((file.path, "not a shard at the top of the folder"))
         return
     for stem, _, file in entries:
         if "/" not in stem and file.path.lower().endswith(LIST_SUFFIXES) and not source.notes:
             source.notes.append(f"If {file.path} lists the files and their labels, pack that file instead.")
+    if layout == "auto" and source.layout != "paired":
+        _check_depth(root, entries, source)
     if source.layout != "stems":
         source.left_out += [(entry.file.path, "in no subfolder") for entry in entries if "/" not in entry.stem]
         entries = [entry for entry in entries if "/" in entry.stem]
     if source.layout == "classes":
         # An empty folder keeps its number, so that the splits of a dataset agree. One made for shards has none.
-        used = {entry.stem.partition("/")[0] for entry in entries}
-        results = [destination, *(os.path.realpath(path) for path, reason in source.left_out if reason == _PACKED)]
-        made = {
-            name for name in folders for path in results if path.startswith(os.path.realpath(f"{root}/{name}") + "/")
-        }
-        source.classes = [name for name in folders if name in used or name not in made]
-        _add_classes(entries, source)
+        main = _main_kind(entries)
+        used = {entry.stem.partition("/")[0] for entry in entries if slot_of(entry.field)[1] == main}
+        source.classes = [
+            name
+            for name, has_shards in folders.items()
+            if name in used
+            or not (has_shards or f"{destination}/".startswith(os.path.realpath(f"{root}/{name}") + "/"))
+        ]
+        _add_classes(entries, main, source)
     else:
         _add_groups(_paired(root, entries) if source.layout == "paired" else _joined(_by_stem(entries)), source)
 
 
 def _walk(
-    folder: str, prefix: str, ancestors: tuple[str, ...], destination: str, folders: list[str], source: Source
+    folder: str, prefix: str, ancestors: tuple[str, ...], destination: str, folders: dict[str, bool], source: Source
 ) -> Iterator[Entry]:
-    """Follows links, as ImageFolder does. Collects the top level's folders in `folders`."""
+    """Follows links, as ImageFolder does. Collects the top level's `folders`, and whether each holds packed shards."""
     try:
         with os.scandir(folder) as listing:
             children = sorted(listing, key=lambda child: child.name)
@@ -72,17 +75,21 @@ def _walk(
             raise
         source.left_out.append((folder, reason_of(error)))
         return
+    packed = bool(prefix) and (ancestors[-1] == destination or is_packed(folder))
+    if packed:
+        folders[prefix.partition("/")[0]] = True
     for child in children:
-        if child.name[0] == "." or child.name.lower() in _LITTER:
+        if packed and (child.name == WORK or child.name.endswith(SHARD_SUFFIXES) or is_companion(child.name)):
+            if ancestors[-1] != destination:
+                source.left_out.append((child.path, "part of packed shards"))
+        elif child.name[0] == "." or child.name.lower() in _LITTER:
             source.left_out.append((child.path, "hidden or system file"))
         elif os.path.isdir(child.path) if child.is_symlink() else child.is_dir():
-            if (real := os.path.realpath(child.path)) == destination:
-                continue
-            if real in ancestors or is_packed(real):
-                source.left_out.append((child.path, "a loop of links" if real in ancestors else _PACKED))
+            if (real := os.path.realpath(child.path)) in ancestors:
+                source.left_out.append((child.path, "a loop of links"))
                 continue
             if not prefix:
-                folders.append(child.name)
+                folders[child.name] = False
             yield from _walk(child.path, f"{prefix}{child.name}/", (*ancestors, real), destination, folders, source)
         elif "." not in child.name:
             source.left_out.append((child.path, "no extension to tell its format"))
@@ -124,6 +131,31 @@ def _layout(root: str, entries: list[Entry], source: Source) -> str:
     return "classes"
 
 
+def _check_depth(root: str, entries: list[Entry], source: Source) -> None:
+    """Notices class folders that lie deeper, as in data/train/cat, whose labels would be lost."""
+    main = _main_kind(entries)
+    places = Counter(entry.stem.rpartition("/")[0] for entry in entries if slot_of(entry.field)[1] == main)
+    tops: Counter[str] = Counter()
+    for place, count in places.items():
+        tops[place.partition("/")[0]] += count
+    if not (top := max(tops, key=tops.__getitem__, default="")):
+        return
+    inside = [place for place in places if place.partition("/")[0] == top]
+    parent = os.path.commonpath(inside)
+    if len(inside) < 2 or 2 * places[parent] > tops[top]:
+        return
+    advice = f"If the folders in {root}/{parent} are the classes, pack {root}/{parent} instead"
+    if source.layout == "classes" and (len(tops.keys() - {""}) == 1 or top.lower() in _SPLITS):
+        raise ValueError(f"all of {root}/{top} would be one class. {advice}; or else pass --layout classes or stems")
+    if 5 * tops[top] > 4 * tops.total():
+        source.notes.append(f"{advice}.")
+
+
+def _main_kind(entries: list[Entry]) -> str:
+    kinds = Counter(slot_of(entry.field)[1] for entry in entries)
+    return max(kinds, key=lambda kind: kinds[kind] * (4 if kind == "image" else 1), default="")
+
+
 def _by_stem(entries: list[Entry]) -> Groups:
     groups: Groups = defaultdict(list)
     for entry in entries:
@@ -131,10 +163,8 @@ def _by_stem(entries: list[Entry]) -> Groups:
     return groups
 
 
-def _add_classes(entries: list[Entry], source: Source) -> None:
+def _add_classes(entries: list[Entry], main: str, source: Source) -> None:
     """Each image is a sample, as in ImageFolder, and takes along other kinds of file that share its stem."""
-    kinds = Counter(slot_of(entry.field)[1] for entry in entries)
-    main = max(kinds, key=lambda kind: kinds[kind] * (4 if kind == "image" else 1), default="")
     labels = {name: b"%d" % number for number, name in enumerate(source.classes)}
     for stem, group in _by_stem(entries).items():
         mains, others = [], {}
@@ -165,12 +195,26 @@ def _joined(groups: Groups) -> Groups:
 
 
 def _paired(root: str, entries: list[Entry]) -> Groups:
+    roles = defaultdict(set)
+    for entry in entries:
+        role, _, rest = entry.stem.partition("/")
+        roles[rest].add(role)
+    plain = {rest: match[1] for rest in roles if (match := _TAGGED.fullmatch(rest)) and match[3]}
+    targets = set(plain.values())
+
+    def sample_of(rest: str) -> str:
+        """Exact names pair first: `wine-label` is a part of `wine` only if it is no sample of its own."""
+        if rest not in plain:
+            return rest
+        others = roles.get(plain[rest], set())
+        pictured = any(role.lower() in _PICTURE_FOLDERS for role in roles[rest])
+        own = pictured or rest in targets or roles[rest] & others or (len(roles[rest]) > 1 and not others)
+        return rest if own else plain[rest]
+
     groups: Groups = defaultdict(list)
     for stem, field, file in entries:
         role, _, rest = stem.partition("/")
-        if (match := _TAGGED.fullmatch(rest)) and match[3]:
-            rest = match[1]
-        groups[rest].append(Entry(rest, field_name(field, role), file))
+        groups[name := sample_of(rest)].append(Entry(name, field_name(field, role), file))
     if 2 * sum(len({slot_of(entry.field)[0] for entry in group}) > 1 for group in groups.values()) <= len(groups):
         raise ValueError(
             f"the folders in {root} were taken for parts of samples, as images/ and masks/ are, but few of their file "

@@ -115,6 +115,11 @@ def slot_of(field: str) -> tuple[str, str]:
     return role, _KINDS.get(extension, extension)
 
 
+def is_media(name: str) -> bool:
+    """Whether a name ends as that of an image, a sound or a video does."""
+    return os.path.splitext(name)[1][1:].lower() in _KINDS
+
+
 def _read(file: File) -> bytes:
     # Three system calls where read_bytes() makes seven, at each of which a thread must win the GIL back.
     descriptor = os.open(file.path, os.O_RDONLY)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from fastshard.packing.items import File, Source, field_name
+from fastshard.packing.items import File, Source, field_name, is_media
 
 LIST_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _LABELS = ("label", "class", "cls", "labels", "category", "target", "classname", "classid", "labelid")
@@ -89,16 +89,30 @@ def _table_rows(text: str, root: str) -> Iterator[tuple[int, dict[str, Any]]]:
         raise _no_files(root)
     delimiter, column = found.most_common(1)[0][0]
     table = list(_cells(text, delimiter, True))
-    suffixes = {os.path.splitext(cells[column])[1] for _, cells in table[:_PROBED_ROWS] if _holds(cells, column, root)}
+    for number, cells in table:
+        _check_quotes(number, cells, delimiter, column, root)
+    known = [cells[column] for _, cells in table[:_PROBED_ROWS] if _holds(cells, column, root)]
+    suffixes = tuple({os.path.splitext(name)[1].lower() for name in known} - {""})
     first = next(
         index
         for index, (_, cells) in enumerate(table)
-        if _holds(cells, column, root) or "".join(cells[column : column + 1]).endswith(tuple(suffixes - {""}))
+        if _holds(cells, column, root)
+        or "".join(cells[column : column + 1]).lower().endswith(suffixes)
+        or any(
+            is_media(cell) and not cell.lower().endswith((".image", ".img")) for cell in cells
+        )  # a column "data.image"
     )
     # A title or a comment has fewer cells than the data.
     least = min(2, Counter(sum(map(bool, cells)) for _, cells in table[first:]).most_common(1)[0][0])
-    above = [cells for _, cells in table[:first] if sum(map(bool, cells)) >= least and cells[0][:4] != "sep="]
-    header = above[-1] if above else [str(place + 1) for place in range(len(table[first][1]))]
+    above = {
+        index: cells
+        for index, (_, cells) in enumerate(table[:first])
+        if sum(map(bool, cells)) >= least and cells[0][:4] != "sep="
+    }
+    header = [str(place + 1) for place in range(len(table[first][1]))]
+    if above:  # rows without a file may lie between the header and the first that has one
+        index = max(above, key=lambda index: (_named(above[index], _LABELS + _CAPTIONS) is not None, index))
+        header, first = above[index], index + 1
     if repeated := [name for name, count in Counter(map(_plain, filter(None, header))).items() if count > 1]:
         raise ValueError(f"two columns are named {repeated[0]!r}; rename one")
     for number, cells in table[first:]:
@@ -107,6 +121,21 @@ def _table_rows(text: str, root: str) -> Iterator[tuple[int, dict[str, Any]]]:
         # A column without a name is pandas' row numbers, or empty, unless it holds the files.
         named = enumerate(zip(header, cells))
         yield number, {name or "file": cell for place, (name, cell) in named if name or place == column}
+
+
+def _check_quotes(number: int, cells: list[str], delimiter: str, column: int, root: str) -> None:
+    """Two stray quotation marks make one cell of the rows between them."""
+    for cell in cells:
+        lines = re.split(r"\r\n?|\n", cell) if "\n" in cell or "\r" in cell else []
+        for offset, line in enumerate(lines):
+            parts = [part.strip(' "') for part in line.split(delimiter)]
+            like_row = offset and len(parts) > max(1, column) and is_media(parts[column])
+            if like_row or any(_locate(root, part)[1] for part in parts[0 if offset else 1 :]):
+                raise ValueError(
+                    f"a quotation mark on line {number} makes one cell of {len(lines)} lines, although line "
+                    f"{number + offset} names a file. Remove it, or double it and put quotes around its cell"
+                )
+        number += max(0, len(lines) - 1)
 
 
 def _add_rows(rows: Rows, path: str, root: str, label_column: str | None, source: Source) -> None:

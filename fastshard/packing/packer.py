@@ -16,14 +16,16 @@ from numpy.typing import NDArray
 
 from fastshard.errors import redacted
 from fastshard.packing import resharding
+from fastshard.packing.companions import shared_classes
 from fastshard.packing.destination import Destination, has_size, recall, shard_name
 from fastshard.packing.folders import read_folder
-from fastshard.packing.items import File, Item, Source
+from fastshard.packing.items import File, Item, Source, is_media
 from fastshard.packing.lists import LIST_SUFFIXES, read_list
 from fastshard.packing.pictures import Recoding
 from fastshard.packing.report import PackReport
 from fastshard.packing.resharding import MEMBER_OVERHEAD, SpooledRun
 from fastshard.packing.tasks import Progress, Runner, no_progress, write_shard
+from fastshard.shards.grouping import ReadOptions
 from fastshard.storage.files import local_path
 from fastshard.storage.store import Store
 from fastshard.storage.streams import is_remote
@@ -31,7 +33,7 @@ from fastshard.storage.urls import SHARD_SUFFIXES, Urls, expand_urls
 
 LAYOUTS = ("auto", "classes", "stems", "paired", "list", "shards")
 # Raise it when the same source and settings would give other bytes, so that no run continues an older one's.
-_FORMAT = 1
+_FORMAT = 2
 _SHARD_SIZE = 256_000_000
 # A shard is the unit of parallel work, so a small dataset still gets up to this many, of at least so many samples.
 _FEW_SHARDS, _FEW_SAMPLES = 16, 256
@@ -52,6 +54,7 @@ def pack(
     label_column: str | None = None,
     encoding: str = "utf-8-sig",
     overwrite: bool = False,
+    require_end: bool = True,
     storage_options: Mapping[str, Any] | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
@@ -68,8 +71,8 @@ def pack(
     """
     counts = {"shards": shards, "shard_size": shard_size, "max_side": max_side, "quality": quality}
     for name, value in {**counts, "workers": workers}.items():
-        if value is not None and not value >= 1:
-            raise ValueError(f"{name} must be at least 1, got {value}")
+        if value is not None and not 1 <= value < math.inf:
+            raise ValueError(f"{name} must be at least 1 and finite, got {value}")
     for fault, message in [
         (layout not in LAYOUTS, f"layout must be one of {', '.join(LAYOUTS)}; got {layout!r}"),
         (not 0 <= seed < 2**32, f"seed must lie between 0 and {2**32 - 1}, got {seed}"),
@@ -83,20 +86,26 @@ def pack(
     folder = os.path.realpath(shown)
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise NotADirectoryError(f"{shown} is a file; name a folder for the shards")
+    if shown.lower().endswith(SHARD_SUFFIXES) and not os.path.isdir(folder):
+        raise ValueError(f"{shown} is named like a shard, but several are written; name a folder for them")
 
     store, recoding = Store(storage_options), Recoding(max_side, quality)
     with progress(None, "file", "finding") as bar:
         source = Source(bar.update)
         _find(src, folder, layout, os.fspath(root) if root else None, encoding, label_column, storage_options, source)
+    source.classes = source.classes or shared_classes(source.shards, store, source.notes)
     plan = {"format": _FORMAT, "seed": seed, "shuffle": shuffle, **counts, "source": _digest(source, store)}
     destination, runner = Destination(folder, plan), Runner(executor, workers, progress)
     with destination.claimed(overwrite) as manifest:
         reused = len(manifest.get("shards", ()))
         if not manifest:
-            parts = _parts(source, str(destination.work), plan, recoding, store, runner)
+            options = ReadOptions(require_end=require_end, store=store)
+            parts = _parts(source, str(destination.work), plan, recoding, options, runner)
             manifest, reused = _write(parts, source, destination, recoding, runner)
     names = [shard["name"] for shard in manifest["shards"]]
     numbers = f"{{00000..{len(names) - 1:05d}}}" if len(names) > 1 else "00000"
+    # As after `pack photos/*`, where the last class is taken for DST.
+    mixed = [f"The shards lie among other images, sounds or videos. Was {shown} meant to be the destination?"]
     return PackReport(
         urls=f"{shown}/shard-{numbers}.tar" if destination.foreign_shards() else shown,
         layout=source.layout,
@@ -106,7 +115,7 @@ def pack(
         fields=manifest["fields"],
         classes=source.classes,
         left_out=sorted({*source.left_out, *map(tuple, manifest["left_out"])}),
-        notes=manifest["notes"],
+        notes=manifest["notes"] + mixed * any(map(is_media, os.listdir(folder))),
         reused=reused,
     )
 
@@ -133,19 +142,31 @@ def _find(
         read_folder(path, layout, folder, source)
     elif layout not in ("auto", "shards"):
         raise NotADirectoryError(f"--layout {layout} needs a local folder, which {redacted(src)} is not")
-    elif layout == "auto" and os.path.isfile(path) and not path.endswith((*SHARD_SUFFIXES, ".json")):
-        raise ValueError(
-            f"{name} is no folder, tar shard, .csv or .jsonl; make it one, or pass --layout list or shards"
-        )
     else:
-        urls = expand_urls(src, options)
+        urls = _shards(src, layout, options)
         source.layout = "shards"
         source.shards = [url if is_remote(url) else os.path.abspath(local_path(url)) for url in urls]
     if any(os.path.dirname(os.path.realpath(url)) == folder for url in source.shards if not is_remote(url)):
         raise ValueError(f"the shards to read lie in {folder}; name another folder for the new ones")
     if not source.items and not source.shards:
         raise _nothing(source.left_out)
-    source.classes = source.classes or resharding.shared_classes(source.shards)
+
+
+def _shards(src: Urls, layout: str, options: Any) -> list[str]:
+    """Refuses what a pattern such as photos/* gives, before anything is written."""
+    try:
+        urls = expand_urls(src, options)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error}; to pack files, name the one folder that holds them all") from None
+    for url in urls if layout == "auto" else ():
+        if is_remote(url) or url.endswith(SHARD_SUFFIXES):
+            continue
+        if os.path.isfile(path := local_path(url)) or os.path.isdir(path):
+            raise ValueError(
+                f"{url} is no tar shard. To pack files, name the folder that holds them, as in "
+                f"{os.path.dirname(path) or '.'}, or one .csv or .jsonl; or pass --layout list or shards"
+            )
+    return urls
 
 
 def _digest(source: Source, store: Store) -> str:
@@ -159,14 +180,14 @@ def _digest(source: Source, store: Store) -> str:
 
 
 def _parts(
-    source: Source, work: str, plan: dict[str, Any], recoding: Recoding, store: Store, runner: Runner
+    source: Source, work: str, plan: dict[str, Any], recoding: Recoding, options: ReadOptions, runner: Runner
 ) -> list[list[Item] | SpooledRun]:
     """The samples of each shard."""
     if source.items:
         weights = np.fromiter((_weight(item, recoding) for item in source.items), np.int64)
         return [[source.items[index] for index in run.tolist()] for run in _deal(weights, plan)]
     tasks = [
-        partial(resharding.write_spool, url, work, number, store, recoding)
+        partial(resharding.write_spool, url, work, number, options, recoding)
         for number, url in enumerate(source.shards)
         if not resharding.is_spooled(work, number)
     ]
@@ -211,16 +232,20 @@ def _write(
     shards: list[dict[str, Any]] = []
     fields: Counter[str] = Counter()
     left_out = list(source.left_out)
+    noted: dict[str, tuple[int, str]] = {}
     for path in paths:
         if not (receipt := recall(f"{path}.json")):
             raise OSError(f"{path} was not written here; the executor's workers must share this file system")
         fields.update(receipt.pop("fields"))
         left_out += receipt.pop("left_out")
+        for note, (count, key) in receipt.pop("notes").items():
+            noted[note] = noted.get(note, (0, ""))[0] + count, key
         if receipt["samples"]:
             shards.append({"name": shard_name(len(shards)), "staged": path.name, **receipt})
     if not shards:
         destination.abandon()
         raise _nothing(left_out)
+    source.notes += [f"{note}: {count:,} of the samples, such as {key}." for note, (count, key) in noted.items()]
     manifest = {"shards": shards, "fields": dict(fields), "classes": source.classes, "notes": source.notes}
     destination.finish(manifest := {**manifest, "left_out": left_out})
     return manifest, len(parts) - len(due)

@@ -27,7 +27,7 @@ class PackReport:
 
     @property
     def python(self) -> str:
-        """A line that reads the shards, with the fields that every sample has."""
+        """Two lines that read the shards in batches, with the fields that every sample has."""
         slots = defaultdict(list)
         for field in sorted(self.fields, key=lambda name: (slot_of(name)[1] != "image", name == "cls", name)):
             slots[field if self.fields[field] == self.samples else slot_of(field)].append(field)
@@ -35,4 +35,10 @@ class PackReport:
         columns = ", ".join(json.dumps(";".join(names)) for names in whole)
         decoder = '"pil"' if any(slot_of(field)[1] == "image" for field in self.fields) else ""
         line = f"dataset = fastshard.WebDataset({json.dumps(self.urls, ensure_ascii=False)}, shardshuffle=True)"
-        return f"{line}.shuffle(1000).decode({decoder})" + f".to_tuple({columns})" * bool(columns)
+        line += f".shuffle(1000).decode({decoder})" + f".to_tuple({columns})" * bool(columns)
+        kinds = [slot_of(names[0])[1] for names in whole]
+        if one_image := kinds.count("image") == 1:  # it is the first column
+            line += f".map_tuple(fastshard.ImageTransform(224){', None' * (len(kinds) - 1)})"
+        # Other values, such as a photo and its mask, may differ in shape, so their batches are lists of samples.
+        stacks = kinds and set(kinds[one_image:]) <= {"cls", "txt"}
+        return f"{line}\nloader = fastshard.DataLoader(dataset, batch_size=64{'' if stacks else ', collate_fn=list'})"

@@ -6,22 +6,20 @@ the size of the samples, and it makes no difference whether a shard was remote o
 
 from __future__ import annotations
 
-import json
 import marshal
 import os
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.packing.destination import CLASSES
 from fastshard.packing.items import safe_key
 from fastshard.packing.pictures import Recoding
 from fastshard.shards._samples import key_hash
+from fastshard.shards.fields import fields_of
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import open_samples
 from fastshard.storage.files import local_path
@@ -73,17 +71,22 @@ def is_spooled(folder: str, number: int) -> bool:
 
 
 def write_spool(
-    url: str, folder: str, number: int, store: Store, recoding: Recoding, tick: Callable[[int], None] | None = None
+    url: str,
+    folder: str,
+    number: int,
+    options: ReadOptions,
+    recoding: Recoding,
+    tick: Callable[[int], None] | None = None,
 ) -> int:
     table, offset = array("q"), 0
     with PendingFile(spool_path(folder, number)) as spool:
-        for sample in open_samples(url, ReadOptions(store=store), ahead=_AHEAD):
+        for sample in open_samples(url, options, ahead=_AHEAD):
             if isinstance(sample, Exception):
                 raise sample
             key = sample["__key__"]
             if key.startswith("/") or "../" in key:  # it would be unpacked outside the folder
                 key = safe_key(key)
-            fields = {field: data for field, data in sample.items() if isinstance(data, bytes)}
+            fields = fields_of(sample)
             weight = sum(recoding.weight(field, len(data)) + MEMBER_OVERHEAD for field, data in fields.items())
             length = spool.write(marshal.dumps({"__key__": key, **fields}))
             table.extend((number, offset, length, weight, key_hash(key)))
@@ -114,14 +117,3 @@ def stamp(url: str, store: Store) -> object:
         return store.size(url) if has_ranges(url) else None
     status = os.stat(local_path(url))
     return status.st_size, status.st_mtime_ns
-
-
-def shared_classes(urls: list[str]) -> list[str]:
-    """The class names beside local shards, which must agree for their labels to be mixed."""
-    paths = sorted({Path(local_path(url)).with_name(CLASSES) for url in urls if not is_remote(url)})
-    found = {path: json.loads(path.read_bytes()) for path in paths if path.is_file()}
-    first, classes = next(iter(found.items()), (None, []))
-    for path, other in found.items():
-        if other != classes:
-            raise ValueError(f"{first} and {path} differ, so equal labels mean different classes. Pack the files anew")
-    return classes

@@ -26,6 +26,10 @@ def no_progress(total: int | None, unit: str, description: str) -> AbstractConte
     return nullcontext(SimpleNamespace(update=lambda done: None))
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def write_shard(
     part: list[Item] | SpooledRun, path: str, recoding: Recoding, tick: Callable[[int], None] | None = None
 ) -> int:
@@ -34,6 +38,7 @@ def write_shard(
     items: Iterable[Item | Spooled] = part if isinstance(part, list) else part.samples()
     left_out: list[tuple[str, str]] = []
     shapes: Counter[tuple[str, ...]] = Counter()
+    notes: dict[str, tuple[int, str]] = {}  # how many samples each concerns, and the key of one
     count = 0
     with TarWriter(path, encoder=False, keep_meta=True, index=True) as writer:
         for count, item in enumerate(items, 1):
@@ -42,19 +47,21 @@ def write_shard(
             sample = None
             try:
                 sample = item.load()
-                recoding.apply(sample, check=from_files)
+                note = recoding.apply(sample, check=from_files)
             except Exception as error:  # Pillow raises nearly every type on a damaged file
                 if isinstance(error, MemoryError) or (sample is None and not from_files):
                     raise
                 left_out += [(name, reason_of(error)) for name in item.names()]
                 continue
+            if note:
+                notes[note] = notes.get(note, (0, ""))[0] + 1, sample["__key__"]
             writer.write(sample)
             shapes[tuple(sample)] += 1
     fields: Counter[str] = Counter()
     for shape, samples in shapes.items():
         fields.update(dict.fromkeys(shape[1:], samples))
     receipt = {"samples": shapes.total(), "bytes": os.path.getsize(path), "fields": fields, "left_out": left_out}
-    save(path + ".json", receipt)
+    save(path + ".json", {**receipt, "notes": notes})
     if tick:
         tick(count % _TICK)
     return count
@@ -69,8 +76,7 @@ class Runner:
 
     def __init__(self, executor: Executor | None, workers: int | None, progress: Progress) -> None:
         self._executor, self._progress = executor, progress
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._workers = workers or min(cores, 16)
+        self._workers = workers or min(core_count(), 16)
 
     def run(self, tasks: Sequence[Callable[..., int]], total: int, unit: str, description: str) -> None:
         if not tasks:

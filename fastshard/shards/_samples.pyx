@@ -112,7 +112,7 @@ cpdef verify(dict sample, int64_t expected, int64_t offset):
             sample["__url__"],
             offset,
             f"sample {sample['__key__']!r} does not match the checksum in the shard's index. Copy the shard again or, "
-            "if it was rewritten on purpose, run 'fastshard index' on it.",
+            "if it was rewritten on purpose, run 'fastshard index --force' on it.",
         )
 
 
@@ -301,7 +301,7 @@ cdef class SampleReader:
             index = (index + 1) % MAX_FIELDS
         if sample is None or parser.data_offset + parser.size != reference.offset + reference.length:
             if reference.checksum >= 0:
-                parser.fail(reference.offset, "the shard does not match its index. Run 'fastshard index' on it.")
+                parser.fail(reference.offset, "the shard does not match its index. Run 'fastshard index --force'.")
             parser.fail(reference.offset, "the shard changed while it was being read. Start the epoch again.")
         return sample
 

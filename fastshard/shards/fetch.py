@@ -55,7 +55,7 @@ class OpenShards:
         fd, url = self.open(shard, stamp)
         groups = self._groups_of(shard, stamp, fd)
         if ordinal >= len(groups):
-            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index' on it.")
+            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it.")
         group = groups[ordinal]
         if group.error is not None:
             raise group.error

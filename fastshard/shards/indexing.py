@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import shutil
 import tempfile
@@ -18,14 +19,24 @@ from fastshard.errors import ShardError, redacted
 from fastshard.shards._samples import SampleReader, checksum
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.indexfile import LENGTH, OFFSET, Header, pack_index, parse_header
+from fastshard.shards.indexfile import (
+    CHECKSUM,
+    LENGTH,
+    OFFSET,
+    BadIndex,
+    Header,
+    pack_index,
+    parse_header,
+    read_header,
+    read_table,
+)
 from fastshard.shards.remote import decompressed_copy
 from fastshard.shards.scan import Scan, scan_headers
-from fastshard.shards.sidecars import TAIL, probe, sidecar_path
+from fastshard.shards.sidecars import ABSENT_REMOTELY, TAIL, probe, sidecar_path
 from fastshard.shards.threads import in_threads
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.storage.publish import PendingFile
-from fastshard.storage.store import beside
+from fastshard.storage.store import Store, beside
 from fastshard.storage.streams import gopen, is_remote, is_stream
 from fastshard.storage.uploads import open_upload
 from fastshard.storage.urls import SIDECAR_SUFFIX, Urls, expand_urls
@@ -34,20 +45,27 @@ from fastshard.tar._parser import Parser
 _BLOCK = 512
 
 
-def build_index(urls: Urls, *, require_end: bool = True, storage_options: Mapping[str, Any] | None = None) -> int:
+def build_index(
+    urls: Urls, *, require_end: bool = True, storage_options: Mapping[str, Any] | None = None, force: bool = False
+) -> int:
     """Reads each shard whole, writes `<shard>.fsidx` beside it, and returns the total number of samples.
 
         build_index("train-{000..007}.tar")
 
-    A damaged shard raises, and gets no index. `require_end=False` accepts shards without tar's end marker.
+    A damaged shard raises, and gets no index. One that differs from the checksums in its fresh sidecar raises too,
+    unless `force` says to replace them. `require_end=False` accepts shards without tar's end marker.
     """
-    index = functools.partial(index_shard, require_end=require_end, storage_options=storage_options)
+    index = functools.partial(index_shard, require_end=require_end, storage_options=storage_options, force=force)
     return sum(in_threads(index, expand_urls(urls, storage_options)))
 
 
-def index_shard(url: str, require_end: bool = True, storage_options: Mapping[str, Any] | None = None) -> int:
+def index_shard(
+    url: str, require_end: bool = True, storage_options: Mapping[str, Any] | None = None, force: bool = False
+) -> int:
     if not is_remote(url):
         index = index_bytes(url, require_end)
+        if not force:
+            _compare(url, index, sidecar_path(url), Store(storage_options))
         with PendingFile(sidecar_path(url)) as file:
             file.write(index)
     elif (name := beside(url, suffix=SIDECAR_SUFFIX)) is None:
@@ -57,9 +75,31 @@ def index_shard(url: str, require_end: bool = True, storage_options: Mapping[str
             shutil.copyfileobj(source, copy, 1 << 20)
             copy.flush()
             index = _index_as(url, copy.fileno(), require_end)
+        if not force:
+            _compare(url, index, name, Store(storage_options))
         with open_upload(name, storage_options) as upload:
             upload.write(index)
     return parse_header(index).samples
+
+
+def _compare(url: str, index: bytes, sidecar: str, store: Store) -> None:
+    """Raises if a sidecar that readers take for fresh has other checksums. It is the only evidence of the damage."""
+    try:
+        old = read_header(file := io.BytesIO(store.read(sidecar)))
+        recorded = read_table(file, old)
+    except (BadIndex, *ABSENT_REMOTELY):
+        return
+    new = read_header(file := io.BytesIO(index))
+    fresh = old.shard_size == new.shard_size and (is_remote(url) or old.probe == new.probe)
+    if fresh and old.columns > CHECKSUM:
+        table = read_table(file, new)
+        if not np.array_equal(recorded[:, CHECKSUM], table[:, CHECKSUM]):
+            raise ShardError(
+                url,
+                0,
+                "the shard does not match the checksums in its index, which was kept; 'fastshard verify' names the "
+                "samples. Copy the shard again or, if it was rewritten on purpose, pass force=True.",
+            )
 
 
 def _index_as(url: str, fd: int, require_end: bool) -> bytes:

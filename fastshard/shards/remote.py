@@ -72,7 +72,7 @@ def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, drains: 
 def _verified(url: str, items: Items, table: Table) -> Items:
     for row, item in itertools.zip_longest(table[:, [OFFSET, LENGTH, CHECKSUM]].tolist(), items):
         if row is None or item is None:
-            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index' on it.")
+            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it.")
         try:
             if not isinstance(item, Exception):
                 verify(item, row[2], 0 if row[1] == IRREGULAR else row[0])
@@ -126,6 +126,6 @@ def read_indexed(url: str, offset: int, length: int, checksum: int, options: Rea
     parser = Parser(io.BytesIO(data + bytes(-length % 512 if len(data) == length else 0)), url, False, offset)
     sample = next(stream_samples(parser, options), None)
     if type(sample) is not dict:
-        raise ShardError(url, offset, "the shard does not match its index. Run 'fastshard index' on it.")
+        raise ShardError(url, offset, "the shard does not match its index. Run 'fastshard index --force' on it.")
     verify(sample, checksum, offset)
     return sample

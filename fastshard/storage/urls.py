@@ -23,6 +23,7 @@ Options = Mapping[str, Any] | None
 MAX_SHARDS = 5_000_000
 SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
 SIDECAR_SUFFIX = ".fsidx"
+CLASSES, MANIFEST = "classes.json", "pack.json"
 _PROBED_NAMES = 64  # in a longer brace pattern, a remote folder needs its final slash
 _SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
@@ -46,6 +47,11 @@ def is_http(url: str) -> bool:
     return scheme_of(url) in ("http", "https")
 
 
+def is_companion(url: str) -> bool:
+    """Whether `url` is one of the files that we write beside shards."""
+    return url.endswith(SIDECAR_SUFFIX) or url.rpartition("/")[2] in (CLASSES, MANIFEST)
+
+
 def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:
     """Lists the shards named by brace patterns, globs, folders, files and wids JSON, in a list or joined by `::`.
 
@@ -57,14 +63,18 @@ def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:
     in_list = not isinstance(urls, (str, os.PathLike))
     if isinstance(urls, (str, os.PathLike)):
         urls = [urls]
-    shards = ShardList()
+    names = []
     for entry in urls:
         if not isinstance(entry, (str, os.PathLike)):
             raise TypeError(f"a shard is named by a string or a path, not by {entry!r}")
-        if in_list and os.fspath(entry).startswith("pipe:"):
-            shards.append(os.fspath(entry))  # braces and colons are the shell's
+        names.append(os.fspath(entry))
+    shards = ShardList()
+    # A shell's `shards/*` lists the companions too.
+    for name in [name for name in names if name.startswith("pipe:") or not is_companion(name)] or names:
+        if in_list and name.startswith("pipe:"):
+            shards.append(name)  # braces and colons are the shell's
             continue
-        for pattern in _parts(os.fspath(entry)):
+        for pattern in _parts(name):
             if _is_listing(pattern):
                 load = functools.partial(_load_listing, storage_options)
                 entries = [entry for path in _expand(pattern, storage_options) for entry in read_wids(path, load)]
@@ -164,7 +174,7 @@ def _match_objects(name: str, storage_options: Options, probe: bool) -> list[str
     if re.search(r"\?\w+=", name):  # a query, such as S3's versionId
         return [name]
     if glob.has_magic(name):
-        found = [url for url in find(name, storage_options) if not url.endswith(SIDECAR_SUFFIX)]
+        found = [url for url in find(name, storage_options) if not is_companion(url)]
         if not found:
             raise FileNotFoundError(f"no shard matches {redacted(name)!r}")
     elif name.endswith("/") or (probe and not name.endswith((*SHARD_SUFFIXES, ".json"))):
@@ -198,7 +208,7 @@ def _match(name: str) -> list[str]:
     elif glob.has_magic(name) and not os.path.exists(name):
         folder, rest = _split_at_folder(name)
         paths = glob.glob(glob.escape(folder) + rest, recursive=True)
-        found = [path for path in paths if not path.endswith(SIDECAR_SUFFIX)]
+        found = [path for path in paths if not is_companion(path)]
         if not found:
             raise FileNotFoundError(f"no shard matches {name!r}")
     else:
