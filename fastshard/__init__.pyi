@@ -93,6 +93,7 @@ from .tariterators import (
     tarfile_samples as tarfile_samples,
     tarfile_to_samples as tarfile_to_samples,
 )
+from .vision.steps import ScaledDecoding as ScaledDecoding
 from .vision.transform import ImageTransform as ImageTransform
 
 __version__: str

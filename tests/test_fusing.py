@@ -115,6 +115,13 @@ def test_explain_says_what_is_fused_and_how_to_fuse_the_rest(photos, capsys):
     assert "JPEG decoding" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("spec", [[], ["pil"]])
+def test_explain_knows_when_a_transform_is_given_bytes(photos, capsys, spec):
+    dataset = WebDataset(photos).decode(*spec).select(bool).rename(image="jpg;png").to_tuple("image", "cls")
+    DataLoader(dataset.map_tuple(fastshard.ImageTransform(8))).explain()
+    assert ("decoded whole first" in capsys.readouterr().out) == bool(spec)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("folder")

@@ -174,6 +174,20 @@ class Fusion:
                 stages[position : position + 2] = None, _DecodeToTuple(stage, following)
         return stages
 
+    def _is_given_bytes(self, site: Site) -> bool:
+        """Whether the transform decodes for itself, because it can and no earlier stage decodes its image."""
+        if not self._fused[site].takes_bytes():
+            return False
+        names = {site[1]}
+        for stage in reversed(self._stages[: site[0]]):
+            if type(stage) is ToTuple:
+                names = {name for index, sources in enumerate(stage.fields) if index in names for name in sources}
+            elif type(stage) is Rename:
+                names = {source for name in names for source in stage.sources.get(name, [name])}
+            elif type(stage) is Decode and any(stage.decoder.image_spec(str(name)) for name in names):
+                return False
+        return True
+
     def notes(self, position: int) -> list[str]:
         """Lines for `explain` about one stage."""
         stage = self._stages[position]
@@ -191,7 +205,7 @@ class Fusion:
                 lines += [f"[{place!r}] {line}" for line in explain_transform(function, self._specs.get(site))]
                 if site in self._fused and not self._fused[site].takes_jpeg("pil"):
                     lines.append(f"[{place!r}] to decode only the crop, start with a crop or resize that can be fused")
-                elif site in self._fused and site not in self._specs:
+                elif site in self._fused and site not in self._specs and not self._is_given_bytes(site):
                     lines.append(
                         f"[{place!r}] the image is decoded whole first. To decode only the crop, put nothing but "
                         "rename, to_tuple, map_dict and map_tuple between decode('pil') and this transform."

@@ -38,16 +38,13 @@ class _Block:
 
     def holding(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """The batch, if `tensors` are its first rows, in order."""
-        start, step = self.tensor.data_ptr(), self.tensor.nbytes // len(self.tensor)
+        address, step = self.tensor.data_ptr(), self.tensor.nbytes // len(self.tensor)
         shape, dtype, _ = self.layout
         strides = self.tensor.stride()[1:]
-        for index, row in enumerate(tensors):
-            if row.data_ptr() != start + index * step or (row.shape, row.dtype, row.stride()) != (
-                shape,
-                dtype,
-                strides,
-            ):
+        for row in tensors:
+            if row.data_ptr() != address or row.dtype is not dtype or row.shape != shape or row.stride() != strides:
                 return None
+            address += step
         return self.tensor if len(tensors) == len(self.tensor) else self.tensor[: len(tensors)]
 
 

@@ -23,6 +23,17 @@ cdef inline void flip(View* view) noexcept nogil:
     view.step = -view.step
 
 
+cdef inline int spare_halvings(const Axis* axis) noexcept nogil:
+    """How often the image can be halved and still have two pixels for each that the resize makes.
+
+    With fewer, the decoder's crude filter would show through the resize's own.
+    """
+    cdef int halvings = 0
+    while axis.before.size >> (halvings + 1) >= 2 * axis.resized:
+        halvings += 1
+    return halvings
+
+
 cdef class Geometry:
     cdef Axis rows
     cdef Axis columns

@@ -22,6 +22,8 @@ cdef enum:
     SMOOTHED_COEFFICIENTS = 10
     # libjpeg stores past the caches when a row is aligned, and reading that back costs as much as the whole resize.
     MISALIGNING_PIXELS = 1
+    # At an eighth of its size, a block is one pixel.
+    MOST_HALVINGS = 3
 
 
 cdef void escape(libjpeg.jpeg_common_struct* decoder) noexcept nogil:
@@ -67,8 +69,17 @@ cdef class JpegSource(Source):
         self.height, self.width = decoder.image_height, decoder.image_width
         return decoder.num_components in (1, 3) and decoder.data_precision == 8 and not decoder.arith_code
 
+    cdef int halve(self, int most) noexcept:
+        # Before version 3, libjpeg-turbo leaves chroma unwritten when it both scales and crops such rare subsamplings.
+        if self.decoder.max_h_samp_factor > 2 or self.decoder.max_v_samp_factor > 2:
+            return 0
+        cdef int halvings = min(most, <int>MOST_HALVINGS)
+        self.decoder.scale_denom = 1 << halvings
+        return halvings
+
     cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
-        cdef Py_ssize_t stop = min(max(right + CHROMA_REACH, <Py_ssize_t>LEAST_SPAN), self.width)
+        cdef Py_ssize_t width = (self.width + self.decoder.scale_denom - 1) // self.decoder.scale_denom
+        cdef Py_ssize_t stop = min(max(right + CHROMA_REACH, <Py_ssize_t>LEAST_SPAN), width)
         cdef libjpeg.JDIMENSION start = max(min(left - CHROMA_REACH, stop - LEAST_SPAN), 0), span = stop - start
         cdef bint intact
         with nogil:

@@ -39,7 +39,10 @@ cdef extern from *:
         JDIMENSION image_height
         int num_components
         int data_precision
+        int max_h_samp_factor
+        int max_v_samp_factor
         J_COLOR_SPACE out_color_space
+        unsigned int scale_denom
         bint progressive_mode
         bint arith_code
         int (*coef_bits)[64]

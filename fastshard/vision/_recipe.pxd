@@ -28,6 +28,7 @@ cdef class Recipe:
     cdef float gain[3]
     cdef float bias[3]
     cdef Encoding encoding
+    cdef bint scaled_decoding
 
     cdef bint is_vertical_first(self, Py_ssize_t height, Py_ssize_t width, Py_ssize_t new_height,
                                 Py_ssize_t new_width) noexcept

@@ -28,4 +28,5 @@ class Recipe:
         gain: Sequence[float],
         bias: Sequence[float],
         encoding: Encoding,
+        scaled_decoding: bool,
     ) -> None: ...

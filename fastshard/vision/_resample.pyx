@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from fastshard.vision._geometry cimport Axis, Geometry, flip
+from fastshard.vision._geometry cimport Axis, Geometry, flip, spare_halvings
 from fastshard.vision._recipe cimport Arithmetic, Encoding, Recipe
 from fastshard.vision._simd cimport (
     LANES, as_floats, as_ints, channel, finish_streaming, floats, if_less, interleave, ints, pack_pixels, splat,
@@ -229,11 +229,24 @@ cdef inline void copy_out(char* target, const ints* row, const Output* output) n
         memcpy(target + head + body, source + head + body, size - head - body)
 
 
+cdef inline void stream_planes(const ints* row, char* target, Recipe recipe, const Output* output) noexcept nogil:
+    """Packed pixels to planes of float32. Rows of whole cache lines need no stop on the way."""
+    cdef Py_ssize_t vectors = output.vectors, x, c
+    cdef float[3] gain = recipe.gain, bias = recipe.bias
+    for c in range(3):
+        for x in range(vectors):
+            stream(<ints*>target + x, as_ints(to_floats(channel(row[x], c)) * gain[c] + bias[c]))
+        target += output.plane_step
+
+
 cdef void store_row(const ints* row, Py_ssize_t plane, Py_ssize_t y, Recipe recipe, Output* output,
                     ints* encoded) noexcept nogil:
     cdef Py_ssize_t x, c
     cdef bint packed = recipe.arithmetic in (Arithmetic.FIXED_22_BITS, Arithmetic.FIXED_16_BITS)
     if packed and recipe.encoding == Encoding.FLOAT32 and not output.interleaved:
+        if output.streaming and (<size_t>output.first_row | output.row_bytes) % CACHE_LINE == 0:
+            stream_planes(row, output.first_row + y * output.row_step, recipe, output)
+            return
         # The usual case, with literals so that its loop has no branches.
         encode_row(row, plane, output.vectors, recipe, Arithmetic.FIXED_22_BITS, Encoding.FLOAT32, False, encoded)
     elif recipe.encoding == Encoding.RGBX:
@@ -349,7 +362,10 @@ def resample(Source source not None, Geometry geometry not None, Recipe recipe n
         flip(&vertical.after)
         output.first_row += (vertical.after.size - 1) * output.row_step
         output.row_step = -output.row_step
-    cdef Taps rows = compute_taps(&vertical, recipe), columns = compute_taps(&horizontal, recipe)
+    cdef int halvings = 0
+    if recipe.scaled_decoding:
+        halvings = source.halve(min(spare_halvings(&vertical), spare_halvings(&horizontal)))
+    cdef Taps rows = compute_taps(&vertical, recipe, halvings), columns = compute_taps(&horizontal, recipe, halvings)
     if not source.select(rows.start, rows.stop, columns.start, columns.stop):
         return False
 

@@ -5,6 +5,9 @@ from libc.string cimport memcpy
 
 
 cdef class Source:
+    cdef int halve(self, int most) noexcept:
+        return 0
+
     cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
         raise NotImplementedError
 

@@ -24,4 +24,4 @@ cdef class Taps:
     cdef void* memory
 
 
-cdef Taps compute_taps(const Axis* axis, Recipe recipe)
+cdef Taps compute_taps(const Axis* axis, Recipe recipe, int halvings)

@@ -88,6 +88,23 @@ cdef inline void place(Taps taps, Py_ssize_t i, const View* view, const double* 
     taps.count[i] = stop - first
 
 
+cdef void merge(Taps taps, int halvings) noexcept:
+    """Gives each pixel of a halved image the weights of all that it stands for, so that nothing moves."""
+    cdef Py_ssize_t i, k, first, merged
+    cdef Weight* weights
+    cdef Weight weight
+    for i in range(taps.size):
+        weights, first, merged = taps.weights + i * taps.window, taps.first[i], -1
+        for k in range(taps.count[i]):
+            weight, merged = weights[k], ((first + k) >> halvings) - (first >> halvings)
+            weights[k].fixed = 0
+            if taps.fraction_bits:
+                weights[merged].fixed += weight.fixed
+            else:
+                weights[merged].real += weight.real
+        taps.first[i], taps.count[i] = first >> halvings, merged + 1
+
+
 cdef void find_extent(Taps taps) noexcept:
     cdef Py_ssize_t i, start = 1 << 30, stop = 0, most = 0
     for i in range(taps.size):
@@ -102,7 +119,8 @@ cdef void find_extent(Taps taps) noexcept:
     taps.start, taps.stop, taps.most = start, stop, most
 
 
-cdef Taps compute_taps(const Axis* axis, Recipe recipe):
+cdef Taps compute_taps(const Axis* axis, Recipe recipe, int halvings):
+    """`axis` describes the image at its full size, and the taps read it halved `halvings` times."""
     cdef Filter filter = make_filter(axis.before.size, axis.resized, recipe.bicubic)
     cdef Taps taps = Taps.__new__(Taps)
     taps.size = axis.after.size
@@ -129,6 +147,8 @@ cdef Taps compute_taps(const Axis* axis, Recipe recipe):
         if axis.after.low <= output < axis.after.high:
             total = sample(&filter, output, responses, &low, &high)
             place(taps, i, &axis.before, responses, total, low, high)
+    if halvings:
+        merge(taps, halvings)
     find_extent(taps)
     taps.is_copy = (
         axis.before.size == axis.resized

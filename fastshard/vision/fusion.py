@@ -12,7 +12,7 @@ import torch
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision._sources import PillowSource, TensorSource
 from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Allocate, Container, Form, Run, form_of
-from fastshard.vision.steps import extend, flatten, may_change_form
+from fastshard.vision.steps import ScaledDecoding, extend, flatten, may_change_form
 from fastshard.vision.transform import ImageTransform
 
 # What webdataset's image specs decode to, as the empty run that stands in for the decoder.
@@ -59,6 +59,10 @@ class FusedTransform:
         """Whether `from_jpeg` can stand in for decoding under this webdataset image spec."""
         return self._jpeg_stretch(spec) is not None
 
+    def takes_bytes(self) -> bool:
+        """Whether the transform as written decodes a file's bytes."""
+        return bool(self._steps) and type(self._steps[0]) is ImageTransform
+
     def from_jpeg(self, data: bytes, spec: str, allocate: Allocate | None = None) -> Any:
         """Decodes only what the transform keeps.
 
@@ -102,7 +106,7 @@ class FusedTransform:
     def _jpeg_stretch(self, spec: str) -> _Stretch | None:
         if spec not in self._from_jpeg:
             stretch = None
-            if self._steps and type(self._steps[0]) is ImageTransform and spec in _RGB_SPECS:
+            if self.takes_bytes() and spec in _RGB_SPECS:
                 stretch = _Stretch(self._steps[0].run, 1)
             elif spec in _DECODERS:
                 stretch = self._grow(_DECODERS[spec], 0)
@@ -126,12 +130,13 @@ class FusedTransform:
         )
 
     def _explain(self, spec: str | None) -> list[str]:
-        lines, index = [], 0
+        lines, index, scales = [], 0, False
         form = _DECODERS[spec].form if spec in _DECODERS else PIL_IMAGE
         forms: tuple[Form, ...] = (form,) if spec in _DECODERS else _COMMON_FORMS
         if spec is not None and (stretch := self._jpeg_stretch(spec)):
             lines.append(f"fused: JPEG decoding, {self._names(0, stretch.stop)}")
             index, forms = stretch.stop, (stretch.run.form,)
+            scales = stretch.run.scaled_decoding and stretch.run.rounding is not None
         elif spec is not None and spec not in _DECODERS:
             lines.append(f"as written: decoding to {spec!r} (only 'pil', 'torch' and 'torchrgb8' are fused)")
         while index < len(self._steps):
@@ -147,6 +152,8 @@ class FusedTransform:
                 lines.append(f"as written: {self._names(index, index + 1)} ({_why_not_fused(step, forms[0])})")
                 index += 1
                 forms = _forms_after(step, forms)
+        if not scales and any(type(step) is ScaledDecoding for step in self._steps):
+            lines.append("ScaledDecoding does nothing here: it must be fused with JPEG decoding and a resize")
         return lines
 
     def _names(self, start: int, stop: int) -> str:

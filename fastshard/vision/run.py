@@ -95,6 +95,7 @@ class Run:
     gain: tuple[float, ...] = (1.0, 1.0, 1.0)
     bias: tuple[float, ...] = (0.0, 0.0, 0.0)
     channels_last: bool = False
+    scaled_decoding: bool = False
     # How many of the steps rewrite every value, resizing apart. Crops and flips are views or plain copies.
     conversions: int = 0
 
@@ -147,7 +148,7 @@ class Run:
         exact = Rounding(Arithmetic.FLOAT if self.reads_floats else Arithmetic.FIXED_22_BITS)
         arithmetic, order = self.rounding or exact
         encoding = Encoding.RGBX if self.form.container is Container.PIL else ENCODINGS[self.form.dtype]
-        return Recipe(arithmetic, order, self.bicubic, self.gain, self.bias, encoding)
+        return Recipe(arithmetic, order, self.bicubic, self.gain, self.bias, encoding, self.scaled_decoding)
 
     def apply(self, source: Source, allocate: Allocate | None = None, *, only_if_faster: bool = False) -> Any:
         """Returns None, with the generator as it was, for a damaged source or a size that a step refuses."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,21 @@ from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision.run import Container, Run
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+
+
+class ScaledDecoding(torch.nn.Module):
+    """Put first in a `Compose`, lets fastshard decode a large JPEG at a half, a quarter or an eighth of its size.
+
+    That happens where the resize that follows shrinks at least fourfold. Crops and random draws stay the same, and
+    pixels change slightly. Where decoding is not fused, this step does nothing.
+
+    >>> from torchvision import transforms as T
+    >>> augment = T.Compose([ScaledDecoding(), T.RandomResizedCrop(224), T.ToTensor()])
+    """
+
+    def forward(self, *inputs: Any) -> Any:
+        # v2.Compose passes an image and its labels as separate arguments.
+        return inputs[0] if len(inputs) == 1 else inputs
 
 
 def flatten(transform: Any) -> list[Any]:
@@ -28,6 +44,8 @@ def flatten(transform: Any) -> list[Any]:
 
 def extend(run: Run, step: Any) -> Run:
     """Adds a step to a run, or raises `ValueError` with the reason and, if there is one, the rewrite that fuses."""
+    if type(step) is ScaledDecoding and not _is_customised(step):
+        return replace(run, scaled_decoding=True)
     name, v2 = _identify(type(step))
     if _is_customised(step) and (name in _STEPS or name == "Compose"):
         raise ValueError("it has a hook or a replaced method; remove that to fuse it")

@@ -40,6 +40,7 @@ class ImageTransform:
         mean, std: one number or three, on the scale of 0 to 1.
         dtype: torch.uint8 gives 0 to 255. float32, float16 and bfloat16 give 0 to 1 before `mean` and `std`.
         channels_last: whether the channels of a pixel are adjacent in memory. The shape is the same.
+        scaled_decoding: decodes large JPEGs at a reduced size, which changes pixels slightly; see `ScaledDecoding`.
 
     >>> augment = ImageTransform(224, crop="random_resized", hflip=0.5, mean=0.5, std=0.25)
     >>> augment(PIL.Image.new("RGB", (500, 375))).shape
@@ -59,6 +60,7 @@ class ImageTransform:
     std: float | Sequence[float] | None = None
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
+    scaled_decoding: bool = False
 
     def __post_init__(self) -> None:
         self.run  # noqa: B018 (building it checks the arguments)
@@ -92,7 +94,7 @@ class ImageTransform:
             if self.dtype is torch.uint8:
                 raise ValueError("mean and std need a floating-point dtype, not torch.uint8")
             run = run.normalized(0 if self.mean is None else self.mean, 1 if self.std is None else self.std)
-        return replace(run, channels_last=bool(self.channels_last))
+        return replace(run, channels_last=bool(self.channels_last), scaled_decoding=bool(self.scaled_decoding))
 
     def _cropped_and_resized(self, run: Run) -> Run:
         size = arguments.height_and_width("size", self.size)
