@@ -33,7 +33,7 @@ from fastshard.storage.urls import SHARD_SUFFIXES, Urls, expand_urls
 
 LAYOUTS = ("auto", "classes", "stems", "paired", "list", "shards")
 # Raise it when the same source and settings would give other bytes, so that no run continues an older one's.
-_FORMAT = 2
+_FORMAT = 1
 _SHARD_SIZE = 256_000_000
 # A shard is the unit of parallel work, so a small dataset still gets up to this many, of at least so many samples.
 _FEW_SHARDS, _FEW_SAMPLES = 16, 256
