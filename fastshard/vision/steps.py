@@ -26,6 +26,9 @@ class ScaledDecoding(torch.nn.Module):
     >>> augment = T.Compose([ScaledDecoding(), T.RandomResizedCrop(224), T.ToTensor()])
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def forward(self, *inputs: Any) -> Any:
         # v2.Compose passes an image and its labels as separate arguments.
         return inputs[0] if len(inputs) == 1 else inputs
