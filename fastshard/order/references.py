@@ -15,6 +15,7 @@ from fastshard.order._shuffle import ORDINAL_BITS, Plan
 Table = NDArray[np.int64]
 
 BLOCK = 4096
+FEW = 32  # a block ends where a shard is opened; with tiny shards, sorting it by shard would cost more than it saves
 
 
 def _advance(plan: Plan, count: int) -> Iterator[Table]:
@@ -87,6 +88,16 @@ def planned(
             remaining[position] += rows
         return rows
 
+    def draw(position: int, rows: int) -> Table:
+        remaining[position] -= rows
+        if remaining[position]:
+            return held[position]
+        del remaining[position]
+        return held.pop(position)
+
+    def row(position: int, ordinal: int) -> Table:
+        return draw(position, 1)[ordinal : ordinal + 1]
+
     def grow(position: int, table: Any) -> int:
         return hold(position, table, table.more())
 
@@ -100,15 +111,15 @@ def planned(
         pass
     samples = np.empty(BLOCK, np.int64)
     while count := plan.fill(samples[: block_size and block_size()]):
+        if count <= FEW and block_size is None:
+            yield np.concatenate([row(*divmod(sample, 1 << ORDINAL_BITS)) for sample in samples[:count].tolist()])
+            continue
         order = np.argsort(samples[:count])
         positions, ordinals = np.divmod(samples[order], 1 << ORDINAL_BITS)
         starts = [0, *(np.flatnonzero(np.diff(positions)) + 1).tolist()]
         parts = []
         for position, start, stop in zip(positions[starts].tolist(), starts, [*starts[1:], count]):
-            parts.append(held[position].take(ordinals[start:stop], axis=0))
-            remaining[position] -= stop - start
-            if not remaining[position]:
-                del held[position], remaining[position]
+            parts.append(draw(position, stop - start).take(ordinals[start:stop], axis=0))
         block = np.empty((count, parts[0].shape[1]), np.int64)
         block[order] = np.concatenate(parts)
         yield block

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fastshard.errors import ShardError, redacted
@@ -23,7 +22,7 @@ from fastshard.shards.counts import shard_counts
 from fastshard.shards.remote import MAX_AHEAD, open_samples
 from fastshard.shards.scan import UNREADABLE, Scan, scan_shard
 from fastshard.shards.spool import SpooledShard, SpoolWriter
-from fastshard.shards.threads import started
+from fastshard.shards.threads import Scans, started
 
 COUNTED_AT_ONCE = 256
 READ_AHEAD, MIN_AHEAD = 128 << 20, 4 << 20  # bytes, over all open streams and for each
@@ -87,18 +86,20 @@ class Opener:
             yield from ((segment, scan) for segment in segments)
             return
         ahead = STREAMS_AHEAD if source.streamed else min(self._interleave, MOST_SCANS)
-        pending: deque[tuple[Segment, Future[Any] | range]] = deque()
+        pending: deque[tuple[Segment, Callable[[], Any] | range]] = deque()
+        scans = Scans()
 
         def oldest() -> tuple[Segment, Any]:
             segment, result = pending.popleft()
-            return segment, result if isinstance(result, range) else result.result()
+            return segment, result if isinstance(result, range) else result()
 
         for position, segment in enumerate(segments):
             if position < len(seek.lengths) and seek.drawn[position] == seek.lengths[position]:
                 pending.append((segment, range(seek.lengths[position])))
             else:
                 first = seek.rest_of(position)[0] if position < len(seek.lengths) else 0
-                pending.append((segment, started(self._open, segment, first, self.failed.get(f"{name}{position}"))))
+                call = self._open, segment, first, self.failed.get(f"{name}{position}")
+                pending.append((segment, started(*call).result if source.streamed else scans.start(*call)))
             if len(pending) > ahead:
                 yield oldest()
         while pending:

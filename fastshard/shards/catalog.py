@@ -20,7 +20,7 @@ from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import IRREGULAR, KEY_HASH, LENGTH
 from fastshard.shards.scan import Scan, references, scan_shard
 from fastshard.shards.sidecars import stream_index
-from fastshard.shards.threads import in_threads
+from fastshard.shards.threads import scanned_ahead
 from fastshard.storage.streams import is_stream
 
 Integers = NDArray[np.int64]
@@ -98,7 +98,7 @@ def _sound_scan(options: ReadOptions, url: str) -> Scan:
 def build_catalog(urls: Sequence[str], options: ReadOptions) -> Catalog:
     starts, stamps, hashes = [0], [], bytearray()
     with tempfile.TemporaryFile() as file:
-        for scan in in_threads(functools.partial(_sound_scan, options), urls):
+        for scan in scanned_ahead(functools.partial(_sound_scan, options), urls):
             rows = np.empty((len(scan.rows), 3), np.int64)
             rows[:, :2], rows[:, 2] = scan.rows, scan.checksums
             file.write(rows.tobytes())

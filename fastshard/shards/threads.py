@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -12,6 +14,8 @@ T = TypeVar("T")
 
 SCAN_THREADS = 8  # cold disks and network storage answer several requests as fast as one
 REMOTE_THREADS = 32
+QUICK_SECONDS = 0.0005  # a few times what a thread costs
+THREADED_AFTER_SLOW = 64  # calls; on a slow disk, one in this many is then waited for alone
 
 
 def started(function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -25,6 +29,57 @@ def started(function: Callable[..., T], *arguments: Any) -> Future[T]:
 
     threading.Thread(target=run, name="fastshard-scan", daemon=True).start()
     return future
+
+
+class Scans:
+    """Calls that are started ahead of need, in threads only while that pays.
+
+    A small shard in the page cache is scanned in less time than a thread takes to start and to pass the GIL back and
+    forth. So after a call that needed little CPU, the next ones wait until their results are asked for. Two slow
+    ones in a row, from their size or their disk, send the rest to threads again.
+    """
+
+    def __init__(self) -> None:
+        self._cheap = False
+        self._owed_to_threads = self._slow_in_a_row = 0
+        self._waiting: dict[Callable[[], Any], Future[Any] | None] = {}
+
+    def start(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Returns a function that gives the result, once."""
+        call = functools.partial(function, *arguments)
+        if self._cheap and not self._owed_to_threads:
+            self._waiting[call] = None
+            return functools.partial(self._result, call)
+        self._owed_to_threads = max(0, self._owed_to_threads - 1)
+        return started(self._costed, call).result
+
+    def _costed(self, call: Callable[[], T]) -> T:
+        start = time.thread_time()  # the wall clock would count the wait for the GIL
+        result = call()
+        self._cheap = time.thread_time() - start < QUICK_SECONDS
+        return result
+
+    def _result(self, call: Callable[[], T]) -> T:
+        if (future := self._waiting.pop(call)) is not None:
+            return future.result()
+        start = time.perf_counter()
+        result = call()
+        self._slow_in_a_row = self._slow_in_a_row + 1 if time.perf_counter() - start > QUICK_SECONDS else 0
+        if self._slow_in_a_row > 1:  # a single one may only have lost its core
+            self._owed_to_threads = THREADED_AFTER_SLOW
+            self._waiting = {call: future or started(self._costed, call) for call, future in self._waiting.items()}
+        return result
+
+
+def scanned_ahead(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """`in_threads` for a function that only reads, and mostly from a local disk."""
+    scans = Scans()
+    pending: deque[Callable[[], T]] = deque()
+    for item in items:
+        pending.append(scans.start(function, item))
+        if len(pending) >= SCAN_THREADS:
+            yield pending.popleft()()
+    yield from (result() for result in pending)
 
 
 def in_threads(function: Callable[[Any], T], items: Iterable[Any], count: int = SCAN_THREADS) -> Iterator[T]:
