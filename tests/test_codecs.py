@@ -293,8 +293,9 @@ def test_a_missing_extra_names_the_install(monkeypatch):
         decode("mp", b"\x01")
 
 
-def test_audio_decodes_to_the_samples_written():
-    samples = np.random.default_rng(0).integers(-(2**15), 2**15, (5000, 2), dtype="<i2")
+@pytest.mark.parametrize("length", [5000, 2_500_000])
+def test_audio_decodes_to_the_samples_written(length):
+    samples = np.random.default_rng(0).integers(-(2**15), 2**15, (length, 2), dtype="<i2")
     stream = io.BytesIO()
     with wave.open(stream, "wb") as file:
         file.setparams((2, 2, 8000, 0, "NONE", ""))

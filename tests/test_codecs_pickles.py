@@ -95,6 +95,23 @@ def test_tensors_load_by_default(field, dumps):
         assert (actual.tolist(), actual.requires_grad) == (expected.tolist(), expected.requires_grad)
 
 
+@pytest.mark.parametrize(
+    "tensor", [*TENSORS, torch.empty(0, 3), torch.tensor([1 + 2j]).conj(), torch.ones(1).expand(4)]
+)
+def test_a_pth_file_of_one_tensor_loads_as_in_torch(tensor):
+    actual, expected = torch_loads(torch_dumps(tensor)), torch.load(io.BytesIO(torch_dumps(tensor)))
+    assert (type(actual), repr(actual), actual.stride()) == (type(expected), repr(expected), expected.stride())
+
+
+def test_views_in_a_pth_file_share_their_memory_and_a_storage_stays_one():
+    whole = torch.arange(6)
+    loaded = torch_loads(torch_dumps({"whole": whole, "end": whole[4:]}))
+    loaded["end"] += 10
+    assert loaded["whole"].tolist() == [0, 1, 2, 3, 14, 15]
+    storage = torch_loads(torch_dumps([whole, torch.ones(2, dtype=torch.uint8).untyped_storage()]))[1]
+    assert bytes(storage._untyped_storage) == b"\1\1"
+
+
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_our_pickles_of_tensors_repeat_and_need_only_torch(tensor):
     first, second = copy.deepcopy(tensor), copy.deepcopy(tensor)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastshard.codecs.extras import require
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
 AUDIO_EXTENSIONS = frozenset({"flac", "m4a", "mp3", "ogg", "opus", "sox", "wav", "wma"})
 VIDEO_EXTENSIONS = frozenset({"avi", "h264", "mjpeg", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv"})
 # FFmpeg picks a format by content, and its playlist formats would open whatever files or URLs a field names.
 _CONTAINERS = "aac,asf,avi,flac,h264,jpeg_pipe,matroska,mjpeg,mov,mp3,mpeg,mpegts,mpegvideo,ogg,sox,wav"
+_JOINED_SAMPLES = 1 << 20  # FFmpeg counts a frame's bytes in 31 bits
+_SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
 def audio_loads(data: bytes) -> tuple[Tensor, int]:
@@ -56,9 +59,36 @@ def _open(data: bytes, kind: str) -> Any:
 
 
 def _waveform(frames: Iterable[Any]) -> Tensor:
+    """What FFmpeg's resampler gives as planar floats. Setting that up would cost as much as decoding a short clip."""
     import numpy as np
     import torch
 
-    to_float = require("av", "media").AudioResampler(format="fltp")
-    pieces = [piece.to_ndarray() for frame in frames for piece in to_float.resample(frame)]
-    return torch.from_numpy(np.concatenate(pieces, axis=1)) if pieces else torch.empty(1, 0)
+    pieces = [_as_floats(frame) for frame in _joined(frames)] or [np.empty((1, 0), np.float32)]
+    return torch.from_numpy(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1))
+
+
+def _joined(frames: Iterable[Any]) -> Iterator[Any]:
+    """The same sound in a few long frames. The queue refuses a change of format, channels or rate."""
+    queue = require("av", "media").AudioFifo()
+    for frame in frames:
+        frame.pts = None  # or it would refuse gaps in time too
+        queue.write(frame)
+        if queue.samples >= _JOINED_SAMPLES:
+            yield queue.read()
+    if queue.samples:
+        yield queue.read()
+
+
+def _as_floats(frame: Any) -> NDArray[Any]:
+    import numpy as np
+
+    dtype = np.dtype(_SAMPLE_TYPES[frame.format.name.removesuffix("p")])
+    wave = np.empty((frame.layout.nb_channels, frame.samples), np.float32)
+    # Planar sound has a plane for each channel; otherwise one plane holds them all, interleaved.
+    for plane, part in zip(frame.planes, wave[:, None] if frame.format.is_planar else wave[None]):
+        part[:] = np.frombuffer(plane, dtype, part.size).reshape(frame.samples, -1).T
+    if dtype.kind == "u":
+        wave -= 128
+    if dtype.kind != "f":
+        wave *= 2.0 ** (1 - 8 * dtype.itemsize)
+    return wave

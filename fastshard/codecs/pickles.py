@@ -13,6 +13,7 @@ import sys
 from typing import IO, Any
 
 from fastshard.codecs.allowlist import EVERYTHING, AllowClasses, allowed_names, is_allowed_by_default
+from fastshard.codecs.tensors import load_plain_tensors
 
 # Fixed, because Python's default changes with its version, and the bytes with it.
 _PROTOCOL = 4
@@ -54,6 +55,8 @@ class RestrictedPickle:
         archive = torch._C.PyTorchFileReader(io.BytesIO(data))
         if "constants.pkl" in archive.get_all_records():
             raise pickle.UnpicklingError("this is a TorchScript program; load it with handle_extension() if trusted")
+        with contextlib.suppress(Exception):  # the general way gives the value, or the error that is due
+            return load_plain_tensors(archive)
         return torch.serialization._load(archive, "cpu", self, encoding="utf-8")
 
     def _find(self, module: str, name: str) -> Any:
