@@ -1,0 +1,1 @@
+"""Times each feature through each interface against webdataset. Run `python -m benchmarks.wide --help`."""
