@@ -2,6 +2,7 @@
 
 import collections
 import time
+import warnings
 
 import pytest
 import torch
@@ -95,8 +96,13 @@ def test_batches_are_pinned(workers):
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without an accelerator")
 def test_pin_memory_without_an_accelerator_warns_as_torch_does():
-    with pytest.warns(UserWarning, match="no accelerator"):
-        assert len(list(DataLoader(range(3), pin_memory=True))) == 3
+    def warned(kind):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert len(list(kind(range(3), pin_memory=True))) == 3
+        return [str(warning.message) for warning in caught]
+
+    assert warned(DataLoader) == warned(torch.utils.data.DataLoader)
 
 
 def test_an_error_does_not_empty_the_shuffle_buffer():

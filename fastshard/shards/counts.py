@@ -17,7 +17,7 @@ from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import MAX_AHEAD, open_samples
 from fastshard.shards.scan import scan_shard
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
-from fastshard.shards.threads import REMOTE_THREADS, SCAN_THREADS, in_threads
+from fastshard.shards.threads import REMOTE_THREADS, SCAN_THREADS, in_threads, scanned_ahead
 from fastshard.storage.files import local_path
 from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote, is_stream
@@ -64,7 +64,7 @@ def _unknown(counts: NDArray[np.int64], urls: Sequence[str]) -> list[str]:
 
 
 def _completed(counts: NDArray[np.int64], urls: Sequence[str], options: ReadOptions) -> NDArray[np.int64]:
-    counts[counts == _UNKNOWN] = list(in_threads(functools.partial(_scanned, options), _unknown(counts, urls)))
+    counts[counts == _UNKNOWN] = list(scanned_ahead(functools.partial(_scanned, options), _unknown(counts, urls)))
     return counts
 
 

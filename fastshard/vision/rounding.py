@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import platform
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,15 @@ def _pillow_resizes_vertically_first(width: int, height: int) -> bool:
 def tensor_rounding(dtype: torch.dtype, *, v2: bool, bicubic: bool) -> Rounding:
     if dtype is not torch.uint8:
         return Rounding(Arithmetic.FLOAT)
-    has_simd = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if v2 and (bicubic or has_simd or platform.machine() in ("aarch64", "arm64")):
-        return Rounding(Arithmetic.FIXED_16_BITS)
-    return Rounding(Arithmetic.FLOAT_ROUNDED)
+    return Rounding(Arithmetic.FIXED_16_BITS if v2 and _v2_resizes_bytes(bicubic) else Arithmetic.FLOAT_ROUNDED)
+
+
+@functools.cache
+def _v2_resizes_bytes(bicubic: bool) -> bool:
+    """Whether v2 resizes uint8 as it is or through floats, which depends on its release and on the processor."""
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
+    mode = "bicubic" if bicubic else "bilinear"
+    noise = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (1, 3, 16, 16), np.uint8))
+    native = torch.nn.functional.interpolate(noise, (11, 13), mode=mode, antialias=True)
+    return torch.equal(functional.resize(noise, [11, 13], InterpolationMode(mode), antialias=True), native)
