@@ -16,7 +16,8 @@ from benchmarks import datasets
 from benchmarks.programs import AUGMENT
 from fastshard.pipeline.planner import chunks_of
 
-SAMPLES, BATCH, WARM_UP, BATCHES = 100_000, 64, 40, 400
+SAMPLES, BATCH, WARM_UP, BATCHES = 100_000, 64, 64, 384
+PAUSE, BURST = 0.012, 32
 
 
 def write_shards(folder: Path) -> None:
@@ -31,23 +32,20 @@ def children_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def report(name: str, loader: Iterable, waits: bool) -> None:
-    """Unless it `waits`, the loop is slower than the workers, as one that trains is, and finds each batch ready."""
+def cpu_per_batch(loader: Iterable, burst: int) -> tuple[float, float]:
+    """The seconds of this process and of the workers. The loop pauses, then takes `burst` batches that are ready."""
     workers_before, batches = children_seconds(), iter(loader)
     for _ in itertools.islice(batches, WARM_UP):
         pass
     seconds = 0.0
-    for _ in range(BATCHES):
-        if not waits:
-            time.sleep(0.01)
+    for _ in range(BATCHES // burst):
+        time.sleep(PAUSE * burst)
         start = time.process_time()
-        batch = next(batches)  # noqa: F841  (it frees the one before, as a loop does)
+        for _ in itertools.islice(batches, burst):
+            pass
         seconds += time.process_time() - start
     del batches
-    own, workers = seconds / BATCHES, (children_seconds() - workers_before) / (WARM_UP + BATCHES)
-    print(
-        f"| {name} | {'waits' if waits else 'trains'} | {own * 1e6:.0f} | {workers * 1e6:,.0f} | {workers / own:,.0f} |"
-    )
+    return seconds / BATCHES, (children_seconds() - workers_before) / (WARM_UP + BATCHES)
 
 
 def planner_rate(dataset: fastshard.WebDataset) -> float:
@@ -64,10 +62,14 @@ def main(folder: Path) -> None:
         "text": shuffled.decode().to_tuple("txt", "cls"),
         "ready tensors": datasets.Repeated([torch.rand(3, 224, 224) for _ in range(64)], SAMPLES),
     }
-    print("| batches of 64 | the loop | training process, µs | workers, µs | workers that it can feed |")
-    print("|---|---|---|---|---|")
-    for (name, dataset), waits in itertools.product(workloads.items(), (True, False)):
-        report(name, fastshard.DataLoader(dataset, BATCH, num_workers=2), waits)
+    print("| batches of 64 | torch, after a pause | after a pause | back to back | a worker | workers fed |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, dataset in workloads.items():
+        theirs = cpu_per_batch(torch.utils.data.DataLoader(dataset, BATCH, num_workers=2), 1)[0]
+        paused, worker = cpu_per_batch(fastshard.DataLoader(dataset, BATCH, num_workers=2), 1)
+        busy = cpu_per_batch(fastshard.DataLoader(dataset, BATCH, num_workers=2, prefetch_factor=BURST // 2), BURST)[0]
+        times = " | ".join(f"{seconds * 1e6:,.0f} µs" for seconds in (theirs, paused, busy, worker))
+        print(f"| {name} | {times} | {worker / busy:.0f} |")
     print(f"\nthe planner alone: {planner_rate(shuffled) / 1e6:.1f} million samples a CPU second")
 
 
