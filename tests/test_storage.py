@@ -372,7 +372,7 @@ def test_s3_refusals_and_missing_packages(s3, faulty, monkeypatch):
     with pytest.raises(PermissionError, match="storage_options"):
         Store(s3.options | {"endpoint_url": faulty.url}).read("s3://bucket/a.tar")
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(ImportError, match=r"fastshard\[gs\]"):
+    with pytest.raises(ImportError, match="pip install gcsfs"):
         Store().read("gs://bucket/a.tar")
 
 
