@@ -323,6 +323,17 @@ def test_audio_of_any_sample_format_equals_what_ffmpeg_converts(codec, layout):
     np.testing.assert_array_equal(decode("wav", stream.getvalue(), codecs.torch_audio)[0], expected)
 
 
+def test_a_cut_wav_raises_and_one_written_to_a_pipe_reads():
+    with wave.open(stream := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(4000))
+    whole = stream.getvalue()
+    with pytest.raises(DecodingError, match="cut short"):
+        decode("wav", whole[:3000], codecs.torch_audio)
+    piped = whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:]
+    assert decode("wav", piped, codecs.torch_audio)[0].shape == (1, 2000)
+
+
 def test_video_decodes_to_the_frames_written():
     frames = np.stack([np.full((32, 48, 3), (40 * index, 200, 30), np.uint8) for index in range(5)])
     stream = io.BytesIO()

@@ -17,6 +17,7 @@ VIDEO_EXTENSIONS = frozenset({"avi", "h264", "mjpeg", "mkv", "mov", "mp4", "mpeg
 # FFmpeg picks a format by content, and its playlist formats would open whatever files or URLs a field names.
 _CONTAINERS = "aac,asf,avi,flac,h264,jpeg_pipe,matroska,mjpeg,mov,mp3,mpeg,mpegts,mpegvideo,ogg,sox,wav"
 _JOINED_SAMPLES = 1 << 20  # FFmpeg counts a frame's bytes in 31 bits
+_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe declare this much or more
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
@@ -51,6 +52,9 @@ def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
 
 
 def _open(data: bytes, kind: str) -> Any:
+    # FFmpeg would read a cut WAV or AVI file as a shorter clip.
+    if data.startswith(b"RIFF") and len(data) < (declared := int.from_bytes(data[4:8], "little")) < _UNKNOWN_SIZE:
+        raise ValueError(f"the file is cut short: {declared + 8:,} bytes declared, {len(data):,} present")
     container = require("av", "media").open(io.BytesIO(data), container_options={"format_whitelist": _CONTAINERS})
     if not getattr(container.streams, kind):
         container.close()
@@ -68,11 +72,14 @@ def _waveform(frames: Iterable[Any]) -> Tensor:
 
 
 def _joined(frames: Iterable[Any]) -> Iterator[Any]:
-    """The same sound in a few long frames. The queue refuses a change of format, channels or rate."""
+    """The same sound in a few long frames."""
     queue = require("av", "media").AudioFifo()
     for frame in frames:
         frame.pts = None  # or it would refuse gaps in time too
-        queue.write(frame)
+        try:
+            queue.write(frame)
+        except ValueError:
+            raise ValueError("the sound changes its format, channels or sample rate partway") from None
         if queue.samples >= _JOINED_SAMPLES:
             yield queue.read()
     if queue.samples:
