@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastshard.cli.output import counted, error_text, print_json, printable, progress
 from fastshard.cli.shards import NO_SAMPLE, Items, add_shard_arguments, at_least, named_shards, read_rows, read_samples
-from fastshard.errors import DecodingError, ShardError, redacted
+from fastshard.errors import DecodingError, redacted
 from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ def _items(checked: Checked, options: ReadOptions) -> Items:
     """Walks a local shard's headers whatever is recorded of it. An index also leads past a damaged header."""
     import numpy as np
 
-    from fastshard.shards.indexfile import CHECKSUM
+    from fastshard.shards.indexfile import CHECKSUM, mismatch
     from fastshard.shards.scan import Scan, scan_headers
     from fastshard.shards.sidecars import sidecar_table, stream_index
     from fastshard.storage.files import local_path
@@ -159,7 +159,7 @@ def _items(checked: Checked, options: ReadOptions) -> Items:
     if scan.first_damage is not None:
         checked.note(scan.first_damage)
     elif not np.array_equal(scan.table, table[:, :CHECKSUM]):
-        checked.note(ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it."))
+        checked.note(mismatch(url))
     return read_rows(url, options, Scan(table, scan.stamp))
 
 

@@ -25,7 +25,7 @@ from fastshard.shards.remote import open_samples
 from fastshard.storage.files import local_path
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import Store
-from fastshard.storage.streams import has_ranges, is_remote
+from fastshard.storage.streams import is_remote
 
 # The columns of a table. KEY is the key's hash in a spool's, and in the merged one 0 or the number of a repeat.
 SPOOL, OFFSET, LENGTH, WEIGHT, KEY = range(5)
@@ -114,6 +114,6 @@ def merged_table(folder: str, count: int) -> tuple[NDArray[np.int64], str]:
 def stamp(url: str, store: Store) -> object:
     """What shows that a shard has changed. A command's output has nothing of the kind."""
     if is_remote(url):
-        return store.size(url) if has_ranges(url) else None
+        return store.size(url)
     status = os.stat(local_path(url))
     return status.st_size, status.st_mtime_ns

@@ -16,11 +16,10 @@ from fastshard.errors import ShardError, redacted
 from fastshard.order.references import Seek, Table
 from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.handlers import reraise_exception
-from fastshard.pipeline.reading import LENGTH
 from fastshard.pipeline.source import ShardSource
 from fastshard.shards.counts import shard_counts
 from fastshard.shards.remote import MAX_AHEAD, open_samples
-from fastshard.shards.scan import UNREADABLE, Scan, scan_shard
+from fastshard.shards.scan import LENGTH, UNREADABLE, Scan, scan_shard
 from fastshard.shards.spool import SpooledShard, SpoolWriter
 from fastshard.shards.threads import Scans, started
 

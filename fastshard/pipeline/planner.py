@@ -13,10 +13,10 @@ from fastshard.order.references import Seek, Table, chunked, first_rows, planned
 from fastshard.order.shares import Share, pieces_of, run_of, what_is_left
 from fastshard.pipeline.epochs import Epoch
 from fastshard.pipeline.opening import Opener, Segment
-from fastshard.pipeline.reading import LENGTH, REPEATED, SHARD, Chunk
+from fastshard.pipeline.reading import Chunk
 from fastshard.pipeline.source import Lane, NoSamples, ShardSource
 from fastshard.pipeline.splitting import split_samples
-from fastshard.shards.scan import UNREADABLE
+from fastshard.shards.scan import LENGTH, REPEATED, SHARD, UNREADABLE
 from fastshard.shards.spool import Spool, SpoolWriter
 
 

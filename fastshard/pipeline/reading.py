@@ -17,7 +17,6 @@ from fastshard.shards.spool import Spool
 from fastshard.storage.streams import is_stream
 
 Sample = dict[str, Any]
-SHARD, LENGTH, REPEATED = 0, 2, 4  # columns of a reference
 DIRECT_CHUNK = 1024  # when no worker is waiting for them, larger chunks only save overhead
 
 

@@ -29,6 +29,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from fastshard.errors import ShardError
+from fastshard.shards.indexfile import mismatch
 
 cdef extern from *:
     """
@@ -301,7 +302,7 @@ cdef class SampleReader:
             index = (index + 1) % MAX_FIELDS
         if sample is None or parser.data_offset + parser.size != reference.offset + reference.length:
             if reference.checksum >= 0:
-                parser.fail(reference.offset, "the shard does not match its index. Run 'fastshard index --force'.")
+                raise mismatch(parser.url, reference.offset)
             parser.fail(reference.offset, "the shard changed while it was being read. Start the epoch again.")
         return sample
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fastshard.errors import ShardError
 from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
+from fastshard.shards.indexfile import mismatch
 from fastshard.shards.scan import UNREADABLE
 from fastshard.storage.files import changed, open_file, stamp_of
 from fastshard.tar._parser import Parser
@@ -55,7 +55,7 @@ class OpenShards:
         fd, url = self.open(shard, stamp)
         groups = self._groups_of(shard, stamp, fd)
         if ordinal >= len(groups):
-            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it.")
+            raise mismatch(url)
         group = groups[ordinal]
         if group.error is not None:
             raise group.error

@@ -9,6 +9,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastshard.errors import ShardError
+
 VERSION = 1
 # The columns of a shard's table. Only a sidecar has the last.
 OFFSET, LENGTH, KEY_HASH, CHECKSUM = range(4)
@@ -25,6 +27,10 @@ HEADER_SIZE = _FIELDS.size + _CRC.size
 
 class BadIndex(Exception):
     """The message completes "the index ..."."""
+
+
+def mismatch(url: str, offset: int = 0) -> ShardError:
+    return ShardError(url, offset, "the shard does not match its index. Run 'fastshard index --force' on it.")
 
 
 class Header(NamedTuple):

@@ -17,7 +17,7 @@ from fastshard.errors import ShardError
 from fastshard.shards._samples import verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, not_adjacent, stream_samples
 from fastshard.shards.grouping import ReadOptions, group_members, read_group
-from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET
+from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET, mismatch
 from fastshard.shards.sidecars import stream_index
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.streams import is_remote, is_stream
@@ -35,13 +35,13 @@ def open_samples(
     url: str, options: ReadOptions, first: int = 0, stop: int | None = None, step: int = 1, ahead: int = MAX_AHEAD
 ) -> Items:
     """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them."""
-    store = options.store
+    store, streamed = options.store, is_stream(url)
     partial = step == 1 and bool(first or stop is not None) and is_remote(url)
     cached = partial and store.caches(url)
     ranged = partial and not cached
-    stream = None if ranged or not is_stream(url) else store.open_shard(url, ahead=ahead)
+    stream = None if ranged or not streamed else store.open_shard(url, ahead=ahead)
     header, table = stream_index(url, options, stream)
-    if not is_stream(url) or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
+    if not streamed or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
         items = _from_copy(url, options, stream)
     elif stream is None and header and table is not None and not header.compressed and first < len(table):
         table, stop = table[first:], None if stop is None or stop >= len(table) else stop - first
@@ -72,7 +72,7 @@ def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, drains: 
 def _verified(url: str, items: Items, table: Table) -> Items:
     for row, item in itertools.zip_longest(table[:, [OFFSET, LENGTH, CHECKSUM]].tolist(), items):
         if row is None or item is None:
-            raise ShardError(url, 0, "the shard does not match its index. Run 'fastshard index --force' on it.")
+            raise mismatch(url)
         try:
             if not isinstance(item, Exception):
                 verify(item, row[2], 0 if row[1] == IRREGULAR else row[0])
@@ -126,6 +126,6 @@ def read_indexed(url: str, offset: int, length: int, checksum: int, options: Rea
     parser = Parser(io.BytesIO(data + bytes(-length % 512 if len(data) == length else 0)), url, False, offset)
     sample = next(stream_samples(parser, options), None)
     if type(sample) is not dict:
-        raise ShardError(url, offset, "the shard does not match its index. Run 'fastshard index --force' on it.")
+        raise mismatch(url, offset)
     verify(sample, checksum, offset)
     return sample

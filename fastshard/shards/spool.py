@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from fastshard.errors import ShardError
 from fastshard.shards._records import pieces_of, read_record, write_record
 from fastshard.shards._space import Space
-from fastshard.shards.scan import REFERENCE_COLUMNS, references
+from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, STAMP, references
 from fastshard.storage.files import read_range
 
 Table = NDArray[np.int64]
@@ -33,7 +33,7 @@ _ON_DISK = 1 << 62  # added to an offset
 _RECEIPTS = 1 << 18  # far more than the samples on their way to workers; an overwritten receipt only wastes space
 _RECORDS_START = 8 * _RECEIPTS
 _MADV_POPULATE_WRITE, _POPULATED = 23, 256 << 10  # Linux 5.14
-_OFFSET, _TICKET = 1, 3  # columns of a reference
+_TICKET = STAMP  # a spooled reference has no file to stamp
 # References are handed on in blocks, all of whose samples must be here first.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 4 << 20, 1024
 _PIECE_BYTES, _PIECE_SAMPLES = 128 << 10, 128
@@ -124,7 +124,7 @@ class SpoolWriter:
             self._disk.give_back(offset - _ON_DISK, length)
 
     def drop(self, rows: Table) -> None:
-        for offset, length in rows[:, _OFFSET:_TICKET].tolist():
+        for offset, length in rows[:, OFFSET:_TICKET].tolist():
             self.free(offset, length)
 
     def lend(self, rows: Table) -> None:

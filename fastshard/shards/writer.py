@@ -15,6 +15,7 @@ from fastshard.codecs.encoder import EncoderSpec, make_encoder
 from fastshard.errors import redacted
 from fastshard.shards.destinations import Destination, compressor_for, numbered
 from fastshard.shards.packing import SamplePacker
+from fastshard.storage.closing import ClosesOrAborts
 from fastshard.tar._header import HeaderWriter
 
 if TYPE_CHECKING:
@@ -29,23 +30,9 @@ _END_MARKER = 1024
 _RECORD = 10_240
 
 
-class _Closing:
-    """As a context manager, closes on success and aborts on an exception."""
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def abort(self) -> None:
-        raise NotImplementedError
-
+class _Closing(ClosesOrAborts):
     def __enter__(self) -> Self:
         return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
 
 class TarWriter(_Closing):

@@ -22,6 +22,7 @@ import weakref
 from typing import Any
 
 from fastshard.errors import redacted
+from fastshard.storage.closing import ClosesOrAborts
 
 _CAPACITY = 1 << 20  # the most that Linux grants without privileges
 _POLL_MS = 200  # how late a read notices close(), if a daemon keeps the pipe open
@@ -50,7 +51,7 @@ def _close_inherited() -> None:
 os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_inherited)
 
 
-class Pipe(io.BufferedIOBase):
+class Pipe(ClosesOrAborts, io.BufferedIOBase):
     """Reads or writes the command in `url`, and raises OSError if it fails. `bufsize` has no effect.
 
     Closing a reader before the end kills the command quietly, and any thread may do so. A writer's command sees the
@@ -152,12 +153,6 @@ class Pipe(io.BufferedIOBase):
         elif self._owner is not None:
             self._process.returncode = self._guard.returncode = 0  # the parent's children, which it waits for
         super().close()
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __del__(self) -> None:
         self.abort()

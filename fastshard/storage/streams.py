@@ -42,11 +42,15 @@ def gopen(
         return open_upload(url, storage_options)
     if url == "-":
         return open(0, mode, closefd=False)  # multiprocessing replaces sys.stdin
-    if opener := gopen_schemes.get(_scheme(url) or ""):
+    if opener := registered_opener(url):
         return opener(url, mode, bufsize, **kw)
     from fastshard.storage.store import Store
 
     return Store(storage_options).open_raw(url)
+
+
+def registered_opener(url: str) -> Callable[..., Any] | None:
+    return gopen_schemes.get(_scheme(url) or "")
 
 
 def _scheme(url: str) -> str | None:

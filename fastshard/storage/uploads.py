@@ -16,9 +16,10 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from fastshard.errors import redacted, without_secrets
+from fastshard.storage.closing import ClosesOrAborts
 from fastshard.storage.files import local_path
 from fastshard.storage.publish import PendingFile
-from fastshard.storage.streams import gopen_schemes, is_remote
+from fastshard.storage.streams import is_remote, registered_opener
 from fastshard.storage.urls import is_http, scheme_of
 
 Options = Mapping[str, Any] | None
@@ -39,7 +40,7 @@ def open_upload(url: str | os.PathLike[str], storage_options: Options = None) ->
     return LocalUpload(local_path(url) if isinstance(url, str) else os.fspath(url))
 
 
-class Upload(io.BufferedIOBase):
+class Upload(ClosesOrAborts, io.BufferedIOBase):
     """Only `close()`, or a `with` block that succeeds, publishes. Writing to `stream` saves a call."""
 
     def __init__(self, name: str, stream: IO[bytes]) -> None:
@@ -66,12 +67,6 @@ class Upload(io.BufferedIOBase):
         if not self.closed and hasattr(self, "stream"):
             super().close()
             self._discard()
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self.abort()
 
     def __del__(self) -> None:
         self.abort()
@@ -140,8 +135,7 @@ def remove(url: str, storage_options: Options = None) -> None:
 def _sender(url: str) -> Callable[[str, Options, IO[bytes]], None]:
     if url == "-":
         return _print
-    scheme = prefix if (prefix := url.partition(":")[0]) in gopen_schemes else scheme_of(url)
-    if opener := gopen_schemes.get(scheme or ""):
+    if opener := registered_opener(url):
         return lambda url, options, source: _copy(source, opener(url, "wb", _BUFFER_SIZE))
     return _put_http if is_http(url) else _put_object
 
