@@ -1,13 +1,20 @@
 """Builds shards with `tarfile`, independently of fastshard, and runs test programs."""
 
 import io
+import shutil
 import subprocess
 import sys
 import tarfile
 import textwrap
 
 import numpy as np
+import pytest
 from PIL import Image
+
+needs_gnu_tar = pytest.mark.skipif(
+    not shutil.which("tar") or b"GNU" not in subprocess.run(["tar", "--version"], capture_output=True).stdout,
+    reason="GNU tar is not installed",
+)
 
 
 def tar_bytes(members, format=tarfile.PAX_FORMAT, **options):

@@ -28,7 +28,7 @@ PROGRAM = """
 def test_the_same_samples(tmp_path):
     shards = make_shards(tmp_path, [12] * 4, image_fields)
     (module, ours), (_, theirs) = (
-        json.loads(run_script(tmp_path, PROGRAM, Path(__file__).parent.parent, library, *shards))
+        json.loads(run_script(tmp_path, PROGRAM, Path(__file__).parents[2], library, *shards))
         for library in ("fastshard", "webdataset")
     )
     assert module.startswith("fastshard.")

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from comparing import assert_same
 from hypothesis import HealthCheck, given, settings, strategies as st
 from torch.utils import data
 from torchvision import tv_tensors
@@ -80,24 +81,6 @@ SAMPLING = {
     "lists": lambda dataset: {"batch_sampler": [[0], [len(dataset) - 1, 0]]},
     "arrays": lambda dataset: {"batch_sampler": np.random.randint(len(dataset), size=(4, 3))},
 }
-
-
-def assert_same(ours, theirs):
-    assert type(ours) is type(theirs)
-    if isinstance(ours, torch.Tensor):
-        assert (ours.dtype, ours.shape, ours.layout) == (theirs.dtype, theirs.shape, theirs.layout)
-        assert torch.equal(ours.to_dense(), theirs.to_dense())
-        assert ours.is_sparse or ours.is_contiguous() == theirs.is_contiguous()
-    elif isinstance(ours, np.ndarray):
-        np.testing.assert_array_equal(ours, theirs, strict=True)
-    elif isinstance(ours, dict):
-        assert_same(list(ours.items()), list(theirs.items()))
-    elif isinstance(ours, (list, tuple)):
-        assert len(ours) == len(theirs)
-        for pair in zip(ours, theirs):
-            assert_same(*pair)
-    else:
-        assert ours == theirs
 
 
 def compare(program):

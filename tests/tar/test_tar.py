@@ -2,22 +2,16 @@
 
 import io
 import os
-import shutil
 import subprocess
 import tarfile
 
 import pytest
 from hypothesis import given, settings, strategies as st
-from shardlib import special, tar_bytes
+from shardlib import needs_gnu_tar, special, tar_bytes
 
 from fastshard import ShardError
 from fastshard.tar._parser import Parser
 from fastshard.tar.members import expand, members
-
-needs_gnu_tar = pytest.mark.skipif(
-    not shutil.which("tar") or b"GNU" not in subprocess.run(["tar", "--version"], capture_output=True).stdout,
-    reason="GNU tar is not installed",
-)
 
 
 class Trickle(io.BytesIO):

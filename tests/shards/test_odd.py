@@ -8,8 +8,7 @@ from urllib.parse import quote
 
 import pytest
 from routes import PLACES, READERS, by_shard, samples_by, store
-from shardlib import special, tar_bytes, write_tar
-from test_tar import needs_gnu_tar
+from shardlib import needs_gnu_tar, special, tar_bytes, write_tar
 
 import fastshard
 from fastshard import ShardDataset, WebDataset

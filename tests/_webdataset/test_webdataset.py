@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from comparing import assert_same
 from shardlib import image_fields, make_shards, special, write_tar
-from test_parity import assert_same
 from torchvision import transforms as T
 
 import fastshard

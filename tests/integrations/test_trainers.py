@@ -240,6 +240,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     make_shards(folder, [10, 3, 7, 4])
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     # coreutils' timeout ends the ranks too.
     command = ["timeout", "-s", "KILL", "110", sys.executable, __file__, str(folder)]
     run = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
