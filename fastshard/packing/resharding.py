@@ -6,6 +6,7 @@ the size of the samples, and it makes no difference whether a shard was remote o
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 import zlib
@@ -20,8 +21,8 @@ from fastshard.packing.items import safe_key
 from fastshard.packing.pictures import Recoding
 from fastshard.shards._samples import key_hash
 from fastshard.shards.fields import fields_of
-from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.remote import open_samples
+from fastshard.shards.grouping import ReadOptions, ScatteredError
+from fastshard.shards.remote import can_reread, grouped_samples, open_samples
 from fastshard.storage.files import local_path
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import Store
@@ -78,9 +79,22 @@ def write_spool(
     recoding: Recoding,
     tick: Callable[[int], None] | None = None,
 ) -> int:
+    if can_reread(url):
+        with contextlib.suppress(ScatteredError):  # it showed too late for the stream, but a spool can start again
+            return _write_spool(open_samples(url, options, ahead=_AHEAD), folder, number, recoding, tick)
+    return _write_spool(grouped_samples(url, options), folder, number, recoding, tick)
+
+
+def _write_spool(
+    samples: Iterator[dict[str, Any] | Exception],
+    folder: str,
+    number: int,
+    recoding: Recoding,
+    tick: Callable[[int], None] | None,
+) -> int:
     table, offset = array("q"), 0
     with PendingFile(spool_path(folder, number)) as spool:
-        for sample in open_samples(url, options, ahead=_AHEAD):
+        for sample in samples:
             if isinstance(sample, Exception):
                 raise sample
             key = sample["__key__"]

@@ -3,7 +3,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fastshard.errors import ShardError
-from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.grouping import ReadOptions, not_adjacent as not_adjacent
 from fastshard.tar._parser import Parser
 
 class LinkError(ShardError): ...
@@ -14,7 +14,6 @@ def as_shard_error(url: str, parser: Parser | None = None) -> AbstractContextMan
 class SeenKeys:
     def is_split(self, key: object, fields: tuple[str, ...]) -> bool: ...
 
-def not_adjacent(url: str, offset: int, key: str) -> ShardError: ...
 def member_runs(
     parser: Parser, options: ReadOptions, strays: bool = True
 ) -> Iterator[tuple[str | None, int, list[tuple[str, str, bytes]]] | ShardError]: ...

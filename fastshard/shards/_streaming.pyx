@@ -6,7 +6,7 @@ from fastshard.tar._parser cimport GLOBAL_HEADER, OTHER, REGULAR, SPARSE, Parser
 import contextlib
 
 from fastshard.errors import ShardError
-from fastshard.shards.grouping import duplicate_field
+from fastshard.shards.grouping import duplicate_field, not_adjacent
 from fastshard.storage.compression import Damaged
 from fastshard.tar.members import Member, expand
 
@@ -31,15 +31,6 @@ def as_shard_error(url, parser=None):
         # A printed cause could show the secrets in a URL.
         kind = ShardError if isinstance(error, Damaged) else ReadError
         raise kind(url, 0 if parser is None else parser.offset, cause) from None
-
-
-def not_adjacent(url, offset, key):
-    return ShardError(
-        url,
-        offset,
-        f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
-        "Repack the shard with 'tar --sort=name', or index it with 'fastshard index'.",
-    )
 
 
 cdef class SeenKeys:

@@ -52,6 +52,23 @@ def duplicate_field(url: str, offset: int, key: str, name: str) -> ShardError:
     return ShardError(url, offset, f"sample {key!r} has field {name!r} twice. Give each sample its own key.")
 
 
+class ScatteredError(ShardError):
+    """A stream holds the members of sample `key` apart. Without a key, it may do so."""
+
+    key: str | None = None
+
+
+def not_adjacent(url: str, offset: int, key: str | None) -> ScatteredError:
+    error = ScatteredError(
+        url,
+        offset,
+        f"the members of sample {key!r} are not adjacent, and a stream cannot go back for them. "
+        "Repack the shard with 'fastshard pack' or 'tar --sort=name', or index it with 'fastshard index'.",
+    )
+    error.key = key
+    return error
+
+
 def group_members(parser: Parser, options: ReadOptions) -> list[Group]:
     """The shard's samples in order of first appearance. Damage ends the list with a group that holds the error."""
     runs: list[Group] = []

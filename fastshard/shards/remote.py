@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
-from fastshard.shards._samples import verify
-from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, not_adjacent, stream_samples
-from fastshard.shards.grouping import ReadOptions, group_members, read_group
+from fastshard.shards._samples import find_samples, verify
+from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
+from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET, mismatch
+from fastshard.shards.lookahead import held_back
 from fastshard.shards.sidecars import stream_index
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.streams import is_remote, is_stream
@@ -42,7 +43,7 @@ def open_samples(
     stream = None if ranged or not streamed else store.open_shard(url, ahead=ahead)
     header, table = stream_index(url, options, stream)
     if not streamed or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
-        items = _from_copy(url, options, stream)
+        items = grouped_samples(url, options, stream)
     elif stream is None and header and table is not None and not header.compressed and first < len(table):
         table, stop = table[first:], None if stop is None or stop >= len(table) else stop - first
         start, end = int(table[0, OFFSET]), None if stop is None else int(table[stop, OFFSET])
@@ -51,7 +52,10 @@ def open_samples(
         first, stop = 0, None
     else:
         stream = stream or store.open_shard(url, ahead=ahead)
-        items = _following_links(url, options, stream)
+        if table is None:
+            items = _unindexed(url, options, stream)
+        else:
+            items = stream_samples(Parser(stream, url, options.require_end), options)
     items = itertools.islice(items if table is None else _verified(url, items, table), first, stop, step)
     return _guarded(url, options, stream, items, drains=stop is not None and cached)
 
@@ -81,18 +85,26 @@ def _verified(url: str, items: Items, table: Table) -> Items:
         yield item
 
 
-def _following_links(url: str, options: ReadOptions, stream: Any) -> Items:
-    """At the first link, fetches the shard again into a file, if it can be read twice."""
+def can_reread(url: str) -> bool:
+    return url != "-" and (is_remote(url) or os.path.isfile(local_path(url)))
+
+
+def _unindexed(url: str, options: ReadOptions, stream: Any) -> Items:
+    """At the first link or sign of scattered members, fetches the shard again into a file, if it can be read twice."""
     sizes: list[int] = []
-    for item in stream_samples(Parser(stream, url, options.require_end), options):
-        if type(item) is LinkError and url != "-" and (is_remote(url) or os.path.isfile(local_path(url))):
+    rereads = can_reread(url)
+    for item in held_back(url, options, stream, rereads):
+        if type(item) is dict:
+            sizes.append(len(item))
+        elif rereads and isinstance(item, (LinkError, ScatteredError)):
             break
-        sizes.append(len(item) if type(item) is dict else 0)
+        else:
+            sizes.append(0)
         yield item
     else:
         return
     stream.close()
-    again = _from_copy(url, options, None)
+    again = grouped_samples(url, options)
     for size, sample in zip(sizes, again):
         if size and type(sample) is dict and len(sample) != size:
             raise not_adjacent(url, 0, sample["__key__"])
@@ -101,22 +113,55 @@ def _following_links(url: str, options: ReadOptions, stream: Any) -> Items:
 
 def decompressed_copy(url: str, options: ReadOptions, stream: Any = None) -> IO[bytes]:
     """The whole tar archive in an unnamed file."""
-    with contextlib.ExitStack() as on_failure, as_shard_error(url):
+    with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile())
-        with contextlib.closing(stream or options.store.open_shard(url)) as source:
-            file.writelines(iter(lambda: source.read(_COPY_SIZE), b""))
-        file.flush()
+        _copy(url, options, stream, file)
         on_failure.pop_all()
     return file
 
 
-def _from_copy(url: str, options: ReadOptions, stream: Any) -> Items:
-    with decompressed_copy(url, options, stream) if is_stream(url) else open(local_path(url), "rb") as file:
-        stamp, name = stamp_of(file.fileno()), url if file.name == local_path(url) else None
-        for group in group_members(Parser(file.fileno(), url, options.require_end), options):
-            if stamp_of(file.fileno(), name) != stamp:
+def _copy(url: str, options: ReadOptions, stream: Any, file: IO[bytes]) -> None:
+    with as_shard_error(url), contextlib.closing(stream or options.store.open_shard(url)) as source:
+        while piece := source.read(_COPY_SIZE):
+            try:
+                file.write(piece)
+                file.flush()
+            except OSError as error:
+                raise OSError(
+                    f"its members must be grouped in a copy, for which {tempfile.gettempdir()} has no room "
+                    f"({error.strerror}). Point TMPDIR at a larger disk"
+                ) from None
+
+
+def grouped_samples(url: str, options: ReadOptions, stream: Any = None) -> Items:
+    """Whole samples, whatever the order of the members. A stream is copied to a file first."""
+    streamed, damage = is_stream(url), None
+    with tempfile.TemporaryFile() if streamed else open(local_path(url), "rb") as file:
+        fd = file.fileno()
+        try:
+            if streamed:
+                _copy(url, options, stream, file)
+        except ShardError as error:
+            if isinstance(error, ReadError):
+                raise
+            damage = error  # the samples before it are good
+        if streamed and damage is None and options.takes_all and _is_regular(fd, url, options):
+            yield from stream_samples(Parser(fd, url, options.require_end), options)
+            return
+        stamp = stamp_of(fd)
+        for group in group_members(Parser(fd, url, options.require_end or damage is not None), options):
+            if stamp_of(fd, None if streamed else url) != stamp:
                 raise changed(url)
-            yield group.error or read_group(file.fileno(), url, group)
+            if group.key or damage is None:
+                yield group.error or read_group(fd, url, group)
+    if damage is not None:
+        raise damage
+
+
+def _is_regular(fd: int, url: str, options: ReadOptions) -> bool:
+    with contextlib.suppress(ShardError):  # grouping meets the damage again, and keeps the samples before it
+        return find_samples(Parser(fd, url, options.require_end)) is not None
+    return False
 
 
 def read_indexed(url: str, offset: int, length: int, checksum: int, options: ReadOptions) -> Sample:

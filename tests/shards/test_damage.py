@@ -105,17 +105,6 @@ def test_a_cut_scattered_shard_gives_only_whole_samples(nginx, tmp_path):
         assert samples == whole("abc"[: (cut - 512) // MEMBER - 4]) and len(messages) == 1, cut
 
 
-@pytest.mark.parametrize("place", PLACES[1:])
-def test_a_stream_ends_at_its_first_split_key(nginx, tmp_path, place):
-    names = ["a.x", "b.x", "a.y", "c.x", "b.y", "d.x", "c.y", "d.y"]
-    urls = store(nginx, place, {"split": tar_bytes([(name, DATA) for name in names]), "good": GOOD})
-    for reader in READERS:
-        found = skipping(reader, urls, tmp_path / "log")
-        assert [key for key, _ in found["split"][0]] == ["a", "b"] and found["good"] == (whole("abcd"), [])
-        [message] = found["split"][1]
-        assert re.search("sample 'a' are not adjacent.*--sort=name.*fastshard index", message)
-
-
 @pytest.mark.parametrize("place", ["file", "http"])
 @pytest.mark.parametrize("data", [GOOD, SCATTERED], ids=["adjacent", "scattered"])
 def test_an_index_finds_a_changed_payload_byte(nginx, tmp_path, place, data):

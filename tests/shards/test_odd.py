@@ -80,7 +80,7 @@ def check(nginx, cases, place, indexed, reader):
 
 @pytest.mark.parametrize(("place", "indexed"), ROUTES)
 def test_odd_shards_read_right(nginx, place, indexed):
-    every = PLAIN | REPEATED | IRREGULAR | (SCATTERED if indexed or place == "file" else {})
+    every = PLAIN | REPEATED | IRREGULAR | SCATTERED
     for reader in READERS:
         check(nginx, PLAIN | REPEATED if reader == "steps" else every, place, indexed, reader)
     if place == "file" or (place, indexed) == ("http", True):

@@ -1,0 +1,120 @@
+"""Streams whose members are not sorted give whole samples, or an error before half of one."""
+
+import errno
+import gzip
+import io
+import os
+import random
+import tempfile
+import threading
+
+import pytest
+from routes import PLACES, READERS, by_shard, samples_by, store
+from shardlib import tar_bytes
+
+import fastshard
+from fastshard import ShardError, WebDataset
+from fastshard.shards import lookahead, remote
+
+KEYS = [f"{number:03}" for number in range(300)]
+SORTED = [(f"{key}.{field}", f"{field} of {key}".encode()) for key in KEYS for field in "xy"]
+WHOLE = [(key, {field: f"{field} of {key}".encode() for field in "xy"}) for key in KEYS]
+LONE = SORTED[::2]
+ORDERS = {
+    "shuffled": random.Random(0).sample(SORTED, len(SORTED)),
+    "late-swap": [*SORTED[:401], *SORTED[402:410], SORTED[401], *SORTED[410:]],
+    "second-is-late": [*SORTED[:3], *SORTED[4:25], SORTED[3], *SORTED[25:]],
+    "by-field": LONE + SORTED[1::2],
+}
+APPENDED = SORTED + [(f"{key}.z", b"z") for key in KEYS]
+
+
+@pytest.fixture(autouse=True)
+def small_window(monkeypatch):
+    """Some 16 members, so that the shards here are far longer than it."""
+    monkeypatch.setattr(lookahead, "WINDOW", 16 << 10)
+
+
+def through_a_fifo(tmp_path, members):
+    def feed():
+        with open(path, "wb", buffering=0) as pipe:
+            try:
+                pipe.write(tar_bytes(members))
+            except BrokenPipeError:
+                return
+
+    os.mkfifo(path := tmp_path / "fifo.tar")
+    threading.Thread(target=feed, daemon=True).start()
+    return str(path)
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_any_order_gives_the_whole_samples_of_the_local_file(nginx, place):
+    archives = {name: tar_bytes(members) for name, members in ORDERS.items() if (name, place) != ("by-field", "pipe")}
+    urls = store(nginx, place, archives)
+    for reader in READERS[:-1]:
+        assert by_shard(samples_by(reader, list(urls.values())), urls) == dict.fromkeys(urls, WHOLE), reader
+    streamed, local = (
+        list(WebDataset(list(shards.values()), seed=1).shuffle(20).to_tuple("__key__ x y"))
+        for shards in (urls, store(nginx, "file", archives))
+    )
+    assert streamed == local
+
+
+def test_a_short_pipe_stored_by_field_gives_whole_samples(nginx, monkeypatch):
+    monkeypatch.setattr(lookahead, "WINDOW", 1 << 20)
+    urls = store(nginx, "pipe", {"a": tar_bytes(ORDERS["by-field"])})
+    assert by_shard(WebDataset(urls["a"]), urls) == {"a": WHOLE}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "late-swap", "second-is-late"])
+def test_what_cannot_be_read_twice_raises_before_half_a_sample(tmp_path, order):
+    delivered = []
+    with pytest.raises(ShardError, match=r"are not adjacent.*fastshard pack"):
+        delivered.extend(WebDataset(through_a_fifo(tmp_path, ORDERS[order])))
+    assert all("x" in sample and "y" in sample for sample in delivered)
+    assert len(delivered) == (200 if order == "late-swap" else 1 if order == "second-is-late" else 0)
+
+
+@pytest.mark.parametrize("place", ["http", "pipe", "fifo"])
+def test_sorted_shards_are_never_copied(nginx, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(remote, "grouped_samples", None)
+    optional = [member for member in SORTED if not member[0].endswith("7.y")]
+    for number, (members, select) in enumerate([(optional, None), (LONE, None), (SORTED, lambda name: "x" in name)]):
+        (folder := tmp_path / str(number)).mkdir()
+        url = through_a_fifo(folder, members) if place == "fifo" else store(nginx, place, {0: tar_bytes(members)})[0]
+        assert [sample["__key__"] for sample in WebDataset(url, select_files=select)] == KEYS
+
+
+def test_a_cut_compressed_shard_of_one_field_keeps_the_samples_before_the_cut(tmp_path):
+    data = gzip.compress(tar_bytes([(f"{key}.x", os.urandom(20_000)) for key in KEYS]), 1)
+    (path := tmp_path / "a.tgz").write_bytes(data[: len(data) // 2])
+    delivered = []
+    with pytest.raises(ShardError, match="gzip"):
+        delivered.extend(sample["__key__"] for sample in WebDataset(path))
+    assert len(delivered) > 90 and delivered == KEYS[: len(delivered)]
+
+
+def test_a_field_appended_beyond_the_window_raises(nginx):
+    with pytest.raises(ShardError, match="'000' are not adjacent"):
+        list(WebDataset(store(nginx, "http", {"a": tar_bytes(APPENDED)})["a"]))
+
+
+def test_a_full_temporary_folder_is_named(nginx, monkeypatch):
+    class Full(io.FileIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    url = store(nginx, "gzip", {"a": tar_bytes(ORDERS["shuffled"])})["a"]
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Full(os.devnull, "r+"))
+    with pytest.raises(ShardError, match=r"No space left.*TMPDIR"):
+        list(WebDataset(url))
+
+
+@pytest.mark.parametrize("place", PLACES[1:])
+def test_pack_takes_any_order(nginx, tmp_path, place):
+    for name, members in {**ORDERS, "appended": APPENDED}.items():
+        url = store(nginx, place, {name: tar_bytes(members)})[name]
+        assert fastshard.pack(url, tmp_path / name).samples == len(KEYS)
+        packed = sorted(WebDataset(tmp_path / name).to_tuple("__key__ x y"))
+        assert packed == [(key, *fields.values()) for key, fields in WHOLE]
