@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fastshard.errors import redacted
 from fastshard.shards._samples import key_hash
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.indexfile import IRREGULAR, KEY_HASH, LENGTH
+from fastshard.shards.indexfile import INDEX_LENGTH, IRREGULAR, KEY_HASH
 from fastshard.shards.scan import Scan, references, scan_shard
 from fastshard.shards.sidecars import stream_index
 from fastshard.shards.threads import scanned_ahead
@@ -83,7 +83,7 @@ def _from_file(file: IO[bytes], starts: Integers, stamps: Integers) -> Catalog:
 def _sound_scan(options: ReadOptions, url: str) -> Scan:
     if is_stream(url):
         header, table = stream_index(url, options)
-        if header is None or table is None or header.compressed or (table[:, LENGTH] == IRREGULAR).any():
+        if header is None or table is None or header.compressed or (table[:, INDEX_LENGTH] == IRREGULAR).any():
             raise ValueError(
                 f"random access cannot reach into {redacted(url)}. A shard must be uncompressed, and a remote one "
                 "needs an index ('fastshard index'), adjacent members, no links, and no select_files or rename_files."

@@ -13,7 +13,7 @@ from fastshard.errors import ShardError
 
 VERSION = 1
 # The columns of a shard's table. Only a sidecar has the last.
-OFFSET, LENGTH, KEY_HASH, CHECKSUM = range(4)
+INDEX_OFFSET, INDEX_LENGTH, KEY_HASH, CHECKSUM = range(4)
 # In place of a length: the offset counts the shard's groups.
 IRREGULAR = -1
 
@@ -85,7 +85,7 @@ def read_table(file: IO[bytes], header: Header) -> NDArray[np.int64]:
     if len(body) != 8 * header.samples * header.columns or zlib.crc32(body) != header.table_crc:
         raise BadIndex("is damaged")
     table = np.frombuffer(body, "<i8").astype(np.int64, copy=False).reshape(-1, header.columns)
-    offsets, lengths = table[:, OFFSET], table[:, LENGTH]
+    offsets, lengths = table[:, INDEX_OFFSET], table[:, INDEX_LENGTH]
     if (lengths == IRREGULAR).all():
         sound = (offsets == np.arange(len(table))).all()
     else:

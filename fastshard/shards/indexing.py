@@ -21,8 +21,8 @@ from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import (
     CHECKSUM,
-    LENGTH,
-    OFFSET,
+    INDEX_LENGTH,
+    INDEX_OFFSET,
     BadIndex,
     Header,
     pack_index,
@@ -139,7 +139,7 @@ def _landmarks(fd: int, path: str, scan: Scan) -> tuple[int, int, int]:
     """Where the first and the last file's own headers are, and where the last member ends."""
     headers: list[int] = []
     end = 0
-    last_sample = int(scan.table[-1, OFFSET]) if len(scan.table) and scan.table[-1, LENGTH] >= 0 else 0
+    last_sample = int(scan.table[-1, INDEX_OFFSET]) if len(scan.table) and scan.table[-1, INDEX_LENGTH] >= 0 else 0
     for start in 0, last_sample:  # the members in between need no visit, and the scan has checked the end
         for kind, _, _ in (parser := Parser(fd, path, False, start)):
             end = parser.data_offset + parser.size

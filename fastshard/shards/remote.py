@@ -17,7 +17,7 @@ from fastshard.errors import ShardError
 from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
-from fastshard.shards.indexfile import CHECKSUM, IRREGULAR, LENGTH, OFFSET, mismatch
+from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, mismatch
 from fastshard.shards.lookahead import held_back
 from fastshard.shards.sidecars import stream_index
 from fastshard.storage.files import changed, local_path, stamp_of
@@ -42,11 +42,11 @@ def open_samples(
     ranged = partial and not cached
     stream = None if ranged or not streamed else store.open_shard(url, ahead=ahead)
     header, table = stream_index(url, options, stream)
-    if not streamed or (table is not None and (table[:, LENGTH] == IRREGULAR).any()):
+    if not streamed or (table is not None and (table[:, INDEX_LENGTH] == IRREGULAR).any()):
         items = grouped_samples(url, options, stream)
     elif stream is None and header and table is not None and not header.compressed and first < len(table):
         table, stop = table[first:], None if stop is None or stop >= len(table) else stop - first
-        start, end = int(table[0, OFFSET]), None if stop is None else int(table[stop, OFFSET])
+        start, end = int(table[0, INDEX_OFFSET]), None if stop is None else int(table[stop, INDEX_OFFSET])
         stream, table = store.open_shard(url, start, end, ahead), table[:stop]
         items = stream_samples(Parser(stream, url, options.require_end and end is None, start), options)
         first, stop = 0, None
@@ -74,7 +74,7 @@ def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, drains: 
 
 
 def _verified(url: str, items: Items, table: Table) -> Items:
-    for row, item in itertools.zip_longest(table[:, [OFFSET, LENGTH, CHECKSUM]].tolist(), items):
+    for row, item in itertools.zip_longest(table[:, [INDEX_OFFSET, INDEX_LENGTH, CHECKSUM]].tolist(), items):
         if row is None or item is None:
             raise mismatch(url)
         try:
