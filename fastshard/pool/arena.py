@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -17,21 +16,12 @@ import numpy as np
 import torch
 
 from fastshard.pool._memory import Slot, View
+from fastshard.pool.unnamed import memory_file
 
 MIN_SLOT = 64 << 10  # smaller buffers travel by value, so that keeping the labels keeps no slot
 MAX_SLOTS = 1024  # a process may have some 65,000 mappings
 MAX_UNSENT = 16  # each holds a descriptor
 IDLE_BATCHES = 32  # a free slot goes back to the system after this many batches
-
-
-def _anonymous_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("fastshard")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    os.ftruncate(fd, size)
-    return fd
 
 
 class Arena:
@@ -69,7 +59,7 @@ class Arena:
     def _create(self, capacity: int) -> Slot:
         if not self.shared:
             return Slot(capacity)
-        fd = _anonymous_file(Slot.file_size(capacity))
+        fd = memory_file("fastshard", Slot.file_size(capacity))
         try:
             slot = Slot(capacity, fd)
         except OSError:
@@ -145,4 +135,19 @@ def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     view = current.take(size) if size >= MIN_SLOT else None
     if view is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(view, dtype=dtype).resize_(shape)
+    return _anchored(torch.frombuffer(view, dtype=dtype).resize_(shape), view)
+
+
+def tensor_over(array: np.ndarray) -> torch.Tensor:
+    """`torch.from_numpy` for a batch."""
+    return _anchored(torch.from_numpy(array), array)
+
+
+def _anchored(tensor: torch.Tensor, memory: object) -> torch.Tensor:
+    """Keeps `memory` for as long as the tensor's storage lives, whatever that storage comes to point at.
+
+    torch lets go of the memory when it moves a storage, as any queue of `multiprocessing` makes it do. But numpy views,
+    DLPack capsules and operations in other threads hold the storage, and still point into the old memory.
+    """
+    tensor.untyped_storage().__dict__["_fastshard_memory"] = memory
+    return tensor

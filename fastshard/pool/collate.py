@@ -126,7 +126,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     elif kind is str or kind is bytes:
         return batch
     elif kind is np.ndarray and first.dtype.kind in "biufc" and (array := stack_arrays(batch)) is not None:
-        return torch.from_numpy(array)
+        return arena.tensor_over(array)
     return stock.collate(batch, collate_fn_map={**stock.default_collate_fn_map, torch.Tensor: stack_tensors})
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastshard.pool.arena import tensor_over
+
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NUMPY_DTYPES = frozenset(torch.from_numpy(np.empty(0, code)).dtype for code in "?BbhilefdFD")
 
@@ -31,7 +33,7 @@ def _array_parts(array: Any) -> tuple[Any, ...]:
 
 
 def _tensor(*parts: Any) -> torch.Tensor:
-    return torch.from_numpy(np.ndarray(*parts))
+    return tensor_over(np.ndarray(*parts))
 
 
 def _dressed(tensor: torch.Tensor, dtype: torch.dtype, kind: type, attributes: dict[str, Any]) -> torch.Tensor:

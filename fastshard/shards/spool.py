@@ -10,7 +10,6 @@ import contextlib
 import mmap
 import os
 import pickle
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import reduction
@@ -20,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
+from fastshard.pool.unnamed import disk_file, memory_file
 from fastshard.shards._records import pieces_of, read_record, write_record
 from fastshard.shards._space import Space
 from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, STAMP, references
@@ -39,20 +39,14 @@ _BLOCK_BYTES, _BLOCK_SAMPLES = 4 << 20, 1024
 _PIECE_BYTES, _PIECE_SAMPLES = 128 << 10, 128
 
 
-def _unnamed_file() -> int:
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 class Spool:
     """A file in memory and one on disk. Neither has a name, so nothing outlives the processes that use them."""
 
     def __init__(self, files: list[int] | None = None) -> None:
         if files is None:
-            files = [os.memfd_create("fastshard-spool") if hasattr(os, "memfd_create") else _unnamed_file()]
-            os.ftruncate(files[0], _RECORDS_START + MEMORY_BOUND)
+            files = [memory_file("fastshard-spool", _RECORDS_START + MEMORY_BOUND)]
             with contextlib.suppress(OSError):  # most runs never spill
-                files.append(_unnamed_file())
+                files.append(disk_file())
         self.files = files
         self.next_ticket = 1  # in the writing process
         for fd in files:
