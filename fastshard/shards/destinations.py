@@ -33,10 +33,12 @@ class Destination:
         self._content = b""
         self.checksums = array("q")
         if isinstance(self.upload, LocalUpload):
+            self.name = self.upload.path
             self._sidecar = self.upload.path + SIDECAR_SUFFIX
         else:
             from fastshard.storage.store import beside
 
+            self.name = os.fspath(target)
             self._sidecar = beside(os.fspath(target), suffix=SIDECAR_SUFFIX)
         if index and self._sidecar is None:
             raise ValueError(

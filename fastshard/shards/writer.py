@@ -15,7 +15,9 @@ from fastshard.codecs.encoder import EncoderSpec, make_encoder
 from fastshard.errors import redacted
 from fastshard.shards.destinations import Destination, compressor_for, numbered
 from fastshard.shards.packing import SamplePacker
+from fastshard.shards.unclosed import Claim
 from fastshard.storage.closing import ClosesOrAborts
+from fastshard.storage.streams import is_remote
 from fastshard.tar._header import HeaderWriter
 
 if TYPE_CHECKING:
@@ -31,8 +33,42 @@ _RECORD = 10_240
 
 
 class _Closing(ClosesOrAborts):
+    """Also ends a writer that its user leaves open."""
+
     def __enter__(self) -> Self:
         return self
+
+    def __del__(self) -> None:
+        self._settle()
+
+    def _open_shard(self) -> TarWriter | None:
+        """The archive that this writer is responsible for, if it is open."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        raise NotImplementedError
+
+    def _settle(self) -> None:
+        shard = self._open_shard()
+        if shard is None or not shard._claim.is_ours:
+            return
+        obstacle = shard._claim.obstacle() or ("a thread was still writing" if shard._busy else None)
+        if obstacle is None and shard._offset:
+            try:
+                self.close()
+                return
+            except Exception as error:
+                if shard.closed and not shard._failed:  # the shard is saved; its index or `post` failed
+                    raise
+                obstacle = f"closing it failed ({type(error).__name__}: {error})"
+        self.abort()
+        if shard._offset:
+            outcome = "has no end marker" if shard._destination is None else "was not saved"
+            message = f"{shard._name} {outcome}: its writer was left open, and {obstacle}. Use a with block."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 class TarWriter(_Closing):
@@ -81,10 +117,11 @@ class TarWriter(_Closing):
             self.stream = fileobj
         self._name = redacted(getattr(fileobj, "name", "the stream") if self._destination is None else fileobj)
         self._write = partial(_write_fully, self.stream) if isinstance(self.stream, io.RawIOBase) else self.stream.write
-        self._process = os.getpid()
         self._offset = 0
         self._last_key: str | None = None
-        self._failed = False
+        self._failed = self._busy = self._is_part = False
+        name = None if self._destination is None else self._destination.name
+        self._claim = Claim(self._settle, name, (self.stream, self._destination), is_remote(name or ""))
         self.closed = False
 
     def write(self, obj: Mapping[str, Any]) -> int:
@@ -98,21 +135,19 @@ class TarWriter(_Closing):
         if self.closed and not self._failed:
             return
         self._put([bytes(_END_MARKER + -(self._offset + _END_MARKER) % _RECORD)], None)
-        self.closed = True
+        self._claim.release()
         if self._destination is not None:
             self._destination.write_index()
 
     def abort(self) -> None:
         """Discards the file. A stream is left without its end marker, so that readers see that it is incomplete."""
         self.closed = True
+        self._claim.release()
         if self._destination is not None:
             self._destination.upload.abort()
 
-    def __del__(self) -> None:
-        if not self.closed and self._process == os.getpid():
-            outcome = "has no end marker" if self._destination is None else "was not saved"
-            message = f"{self._name} {outcome}, because its writer was never closed; call close(), or use a with block"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _open_shard(self) -> TarWriter | None:
+        return None if self.closed or self._is_part else self
 
     def _put(self, pieces: list[bytes], key: str | None, checksum: int | None = None) -> None:
         """Writes the pieces of the sample `key`, or with None those that end the archive."""
@@ -120,6 +155,7 @@ class TarWriter(_Closing):
             raise OSError(f"{self._name} is lost, because an earlier write to it failed; write it again")
         if self.closed:
             raise ValueError(f"the writer of {self._name} is closed")
+        self._busy, self.closed = True, key is None
         try:
             for piece in pieces:
                 self._write(piece if self._compressor is None else self._compressor.compress(piece))
@@ -134,6 +170,7 @@ class TarWriter(_Closing):
             self._failed = True
             self.abort()
             raise
+        self._busy = False
 
     def _commit(self) -> None:
         if self._compressor is not None:
@@ -154,6 +191,9 @@ class ShardWriter(_Closing):
     ...     for index in range(2500):
     ...         writer.write({"__key__": f"{index:08d}", "cls": index % 10})
     """
+
+    # For __del__, should __init__ raise.
+    _in_shard = False
 
     def __init__(
         self,
@@ -179,7 +219,6 @@ class ShardWriter(_Closing):
         self.shard = start_shard
         self.count = self.size = self.total = 0
         self.closed = False
-        self._in_shard = False
         self._last_key: str | None = None
         self._opened = contextlib.ExitStack()
         self.next_stream()
@@ -198,9 +237,11 @@ class ShardWriter(_Closing):
         return size
 
     def next_stream(self) -> None:
-        """Finishes the current shard and starts the next."""
+        """Finishes the current shard and starts the next. A shard without a sample is not finished, but used."""
         if self.closed:
             raise ValueError(f"the writer of {redacted(self.pattern)} is closed")
+        if self._in_shard and not self.tarstream._offset and self._started_as == (self.pattern, self.shard, self.kw):
+            return
         self.finish()
         self.fname: str = numbered(self.pattern, self.shard)
         if self.verbose:
@@ -213,13 +254,22 @@ class ShardWriter(_Closing):
             self._opened.callback(self._release, target)
         self._whole = False
         self.tarstream: TarWriter = TarWriter(target, **self.kw)
-        self._in_shard = True
+        self.tarstream._is_part = self._in_shard = True
+        self.tarstream._claim.hand_to(self._settle, needs_threads=bool(self.post or self.opener))
         self.shard += 1
+        self._started_as: tuple[str, int, dict[str, Any]] = self.pattern, self.shard, dict(self.kw)
         self.count = self.size = 0
 
     def finish(self) -> None:
         """Finishes the current shard. The next sample starts a new one."""
         if not self._in_shard:
+            return
+        # What an opener has created cannot be taken back, and a writer without any sample still leaves its archive.
+        is_needless = not self.tarstream._offset and self.opener is None and (self.total or not self.closed)
+        if is_needless and not self.tarstream._failed:
+            self.tarstream.abort()
+            self._in_shard = False
+            self.shard -= self.shard == self._started_as[1]
             return
         with self._opened:
             self.tarstream.close()
@@ -239,6 +289,9 @@ class ShardWriter(_Closing):
         self._in_shard = False
         with self._opened:
             self.tarstream.abort()
+
+    def _open_shard(self) -> TarWriter | None:
+        return self.tarstream if self._in_shard and not self.tarstream.closed else None
 
     def _release(self, stream: Any) -> None:
         # Closing an upload or a pipe would publish part of a shard.

@@ -1,7 +1,6 @@
 """The writers, against tarfile, GNU tar and webdataset."""
 
 import errno
-import gc
 import io
 import os
 import signal
@@ -197,6 +196,28 @@ def test_finish_starts_a_new_shard_only_if_a_sample_follows(tmp_path):
         writer.write(samples(1)[0])
 
 
+@pytest.mark.parametrize("opener", [None, lambda name: open(name, "wb")])  # noqa: SIM115
+def test_next_stream_before_a_sample_leaves_no_empty_shard(tmp_path, opener):
+    finished = []
+    with ShardWriter(tmp_path / "%d.tar", verbose=0, opener=opener, post=finished.append) as writer:
+        for sample in samples(2):
+            writer.next_stream()
+            writer.next_stream()
+            writer.write(sample)
+    assert names(tmp_path) == [os.path.basename(name) for name in finished] == ["0.tar", "1.tar"]
+    assert [len(members(tmp_path / name)) for name in finished] == [2, 2]
+
+
+def test_no_other_way_of_ending_a_shard_leaves_an_empty_one(tmp_path):
+    with ShardWriter(tmp_path / "unused-%d.tar", verbose=0) as writer:
+        writer.pattern = str(tmp_path / "%d.tar")
+        writer.next_stream()
+        writer.finish()
+        writer.write(samples(1)[0])
+        writer.next_stream()
+    assert names(tmp_path) == ["0.tar"] and writer.shard == 1
+
+
 def test_streams_from_an_opener_are_closed_before_post(tmp_path):
     opened, closed = [], []
 
@@ -261,13 +282,6 @@ writer.close()
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True).stderr == b""
     assert members(tmp_path / "a.tar") == [("a.cls", b"1")]
-
-
-def test_a_writer_that_is_never_closed_warns(tmp_path, any_file_system):
-    with pytest.warns(RuntimeWarning, match="0.tar was not saved.*close"):
-        ShardWriter(tmp_path / "%d.tar").write(samples(1)[0])
-        gc.collect(0)
-    assert names(tmp_path) == []
 
 
 def test_a_stream_gets_no_end_marker_after_an_exception():

@@ -1,0 +1,109 @@
+"""Decides what becomes of a writer that is dropped, or is still open when the program ends.
+
+Its shard is finished, unless that could pass off part of the data as all of it: after an uncaught exception, or once a
+later writer has taken the same name.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours, to run after it)
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_open: dict[str | int, Claim] = {}
+_numbers = itertools.count()
+_crashed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class Claim:
+    """One open shard. `settle` is the writer's method to call at exit, and `name` is None for a stream.
+
+    `files` stay reachable from here, so that the collector cannot close them before the writer that it collects.
+    `needs_threads` is for an upload, or for the user's own code.
+    """
+
+    def __init__(self, settle: Callable[[], None], name: str | None, files: object, needs_threads: bool) -> None:
+        self._key, self._files = next(_numbers) if name is None else name, files
+        self._process, self._thread = os.getpid(), threading.current_thread()
+        self._earlier_error = getattr(sys, "last_value", None)
+        self._child_frame = _bootstrap_frame()
+        self.ends_early = self._child_frame is not None
+        self.hand_to(settle, needs_threads)
+        if self._thread is not threading.main_thread() and not isinstance(threading.excepthook, _NotingCrashes):
+            threading.excepthook = _NotingCrashes(threading.excepthook)
+        _open[self._key] = self
+
+    def hand_to(self, settle: Callable[[], None], needs_threads: bool) -> None:
+        self.settle = weakref.WeakMethod(settle)
+        self.ends_early = self.ends_early or needs_threads
+
+    def release(self) -> None:
+        if _open.get(self._key) is self:
+            del _open[self._key]
+
+    @property
+    def is_ours(self) -> bool:
+        return self._process == os.getpid()
+
+    def obstacle(self) -> str | None:
+        """Why the shard must not be finished now, if so."""
+        if _open.get(self._key) is not self:
+            return "a later writer took its name"
+        uncaught = getattr(sys, "last_value", None) is not self._earlier_error or self._thread in _crashed_threads
+        if uncaught or (self._child_frame is not None and self._child_frame.f_locals.get("exitcode")):
+            return "the program failed"
+        return None
+
+
+class _NotingCrashes:
+    def __init__(self, hook: Callable[[Any], object]) -> None:
+        self._hook = hook
+
+    def __call__(self, arguments: Any) -> None:
+        if not issubclass(arguments.exc_type, SystemExit):
+            _crashed_threads.add(threading.current_thread())
+        self._hook(arguments)
+
+
+def _bootstrap_frame() -> FrameType | None:
+    """In a `multiprocessing` child, the frame that catches every exception, and alone knows the exit code."""
+    if (process := sys.modules.get("multiprocessing.process")) is None or process.parent_process() is None:
+        return None
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_code is not process.BaseProcess._bootstrap.__code__:
+        frame = frame.f_back
+    return frame
+
+
+def _settle(claims: list[Claim]) -> None:
+    for claim in claims:
+        if (settle := claim.settle()) is not None:
+            try:
+                settle()
+            except Exception:  # the other writers must still be finished
+                traceback.print_exc()
+
+
+def _settle_early() -> None:
+    """Thread pools refuse work by the time of `atexit`, and multiprocessing's children skip it altogether.
+
+    This hook comes before both, but also before the program's other threads, which may still write, are waited for.
+    """
+    if all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()):
+        _settle([claim for claim in list(_open.values()) if claim.ends_early])
+
+
+with contextlib.suppress(RuntimeError):  # first imported while the program is ending
+    threading._register_atexit(_settle_early)  # type: ignore[attr-defined]
+    threading._threading_atexits.insert(0, _settle_early)  # type: ignore[attr-defined]  # again, once pools have ended
+weakref.finalize(_NotingCrashes, int)  # registers the exit hook that discards pending files, which must run after ours
+atexit.register(lambda: _settle(list(_open.values())))
