@@ -57,7 +57,7 @@ def image_loads(spec: str, data: bytes) -> Any:
         return _native_pixels(file)
     file.load()
     # _new gives a plain Image over the same pixels, where convert() would copy them.
-    image = file._new(file.im) if file.mode == mode.upper() else file.convert(mode.upper())
+    image = file._new(file.im) if file.mode == mode.upper() else _converted(file, mode.upper())
     if container == "pil":
         return image
 
@@ -75,6 +75,12 @@ def image_loads(spec: str, data: bytes) -> Any:
     import torch
 
     return torch.from_numpy(pixels)
+
+
+def _converted(file: ImageFile, mode: str) -> Image:
+    from fastshard.vision.depth import converted
+
+    return converted(file, mode)
 
 
 def imageencoder(image: Any, format: str = "PNG") -> bytes:

@@ -12,7 +12,8 @@ import torch
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision._sources import PillowSource, TensorSource
 from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Allocate, Container, Form, Run, form_of
-from fastshard.vision.steps import ScaledDecoding, extend, flatten, may_change_form
+from fastshard.vision.snapshot import Snapshot
+from fastshard.vision.steps import ScaledDecoding, extend, flatten, interpreted, may_change_form
 from fastshard.vision.transform import ImageTransform
 
 # What webdataset's image specs decode to, as the empty run that stands in for the decoder.
@@ -38,14 +39,19 @@ class FusedTransform:
     """Gives what `transform` gives, with the same draws from torch's global generator.
 
     Which steps can be fused depends on what reaches them, and a step that runs as written may return anything. So
-    runs are found as images arrive, and remembered by their first step and the form of their input.
+    runs are found as images arrive, and remembered by their first step and the form of their input, until the
+    transform is changed.
 
     `allocate` is asked, at most once in a call, for the memory of a final tensor that the kernel writes.
     """
 
     def __init__(self, transform: Callable[[Any], Any]) -> None:
         self.transform = transform
-        self._steps = flatten(transform)
+        self._read_transform()
+
+    def _read_transform(self) -> None:
+        self._snapshot = Snapshot(interpreted(self.transform))
+        self._steps = flatten(self.transform)
         self._from_decoded: dict[tuple[int, Form], _Stretch | None] = {}
         self._from_jpeg: dict[str, _Stretch | None] = {}
 
@@ -53,6 +59,8 @@ class FusedTransform:
         return FusedTransform, (self.transform,)
 
     def __call__(self, image: Any, allocate: Allocate | None = None) -> Any:
+        if self._snapshot.is_stale():
+            self._read_transform()
         return self._resume(0, image, allocate)
 
     def takes_jpeg(self, spec: str) -> bool:
@@ -69,6 +77,8 @@ class FusedTransform:
         Returns None, with the generator as it was, for any file that is not a flawless grey or colour JPEG: decode
         that with Pillow and call the transform. `allocate` may have been called by then.
         """
+        if self._snapshot.is_stale():
+            self._read_transform()
         stretch = self._jpeg_stretch(spec)
         if stretch is None or (source := open_jpeg(data, PIL.Image.MAX_IMAGE_PIXELS)) is None:
             return None
@@ -84,15 +94,17 @@ class FusedTransform:
         return self._resume(stop, image, allocate)
 
     def _resume(self, index: int, image: Any, allocate: Allocate | None) -> Any:
-        steps = self._steps
+        steps, has_called = self._steps, False
         while index < len(steps):
             form = form_of(image)
-            if form is not None and (stretch := self._decoded_stretch(index, form)) is not None:
+            stretch = None if form is None else self._decoded_stretch(index, form)
+            # A step of the user's may have changed a later one.
+            if stretch is not None and not (has_called and self._snapshot.is_stale()):
                 result = _apply(stretch.run, image, allocate if stretch.stop == len(steps) else None)
                 if result is not None:
                     image, index = result, stretch.stop
                     continue
-            step, index = steps[index], index + 1
+            step, index, has_called = steps[index], index + 1, True
             image = step(image, allocate) if type(step) is ImageTransform and index == len(steps) else step(image)
         return image
 
@@ -161,7 +173,7 @@ class FusedTransform:
 
 
 def fuse_transform(transform: Any) -> FusedTransform | None:
-    """Returns a faster equivalent of a transform, or None if no part of it can be fused. Call again after a change."""
+    """Returns a faster equivalent of a transform, or None if no part of it can be fused."""
     if not _has_usual_defaults():
         return None
     fused = FusedTransform(transform)

@@ -36,13 +36,26 @@ class ScaledDecoding(torch.nn.Module):
 
 def flatten(transform: Any) -> list[Any]:
     """The steps of a transform, out of any nesting of `Compose` and `torch.nn.Sequential`."""
+    members = _members(transform)
+    return [transform] if members is None else [step for member in members for step in flatten(member)]
+
+
+def interpreted(transform: Any) -> list[Any]:
+    """The objects whose attributes `flatten` and `extend` read. All others are only ever called."""
+    kind = type(transform)
+    if kind in (ScaledDecoding, torch.nn.Sequential) or _identify(kind)[0] in (*_STEPS, "Compose"):
+        return [transform, *(found for member in _members(transform) or () for found in interpreted(member))]
+    return []
+
+
+def _members(transform: Any) -> list[Any] | None:
     if type(transform) is torch.nn.Sequential:
         members = list(transform)
     elif _identify(type(transform))[0] == "Compose" and isinstance(transform.transforms, (list, tuple)):
         members = list(transform.transforms)
     else:
-        return [transform]
-    return [transform] if _is_customised(transform) else [step for member in members for step in flatten(member)]
+        return None
+    return None if _is_customised(transform) else members
 
 
 def extend(run: Run, step: Any) -> Run:

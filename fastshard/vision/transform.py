@@ -15,6 +15,7 @@ import torch
 from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision._sources import PillowSource, Source, TensorSource
+from fastshard.vision.depth import converted, levels_in_8_bits
 from fastshard.vision.run import ENCODINGS, PIL_IMAGE, Allocate, Container, Run
 
 # Pillow hands EPS to Ghostscript, and an IPTC file may wrap an EPS one.
@@ -26,8 +27,8 @@ class ImageTransform:
     """Decodes, crops, resizes, flips and normalises an image in one sweep, into a tensor of shape (3, height, width).
 
     It takes the bytes of an image file, a PIL image, or an array: NumPy's as (height, width, channels), torch's as
-    (channels, height, width), either uint8 or floats from 0 to 1. Pixels and random draws are those of the matching
-    torchvision transforms on the image converted to a PIL image in RGB.
+    (channels, height, width), of uint8, uint16 or floats from 0 to 1. Pixels and random draws are those of the
+    matching torchvision transforms on the image converted to a PIL image in RGB.
 
     Args:
         size: of the result, as one side or (height, width).
@@ -125,7 +126,7 @@ def _safe_formats() -> list[str]:
 def _source_of(image: Any) -> Source:
     if isinstance(image, PIL.Image.Image):
         image.load()
-        return PillowSource(image if image.mode == "RGB" else image.convert("RGB"))
+        return PillowSource(image if image.mode == "RGB" else converted(image, "RGB"))
     if isinstance(image, np.ndarray):
         # torch takes neither read-only memory nor negative strides.
         pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))
@@ -140,6 +141,8 @@ def _source_of(image: Any) -> Source:
         raise ValueError(f"expected an image of shape {layout} with 1, 3 or 4 channels, not {tuple(image.shape)}")
     if pixels.is_floating_point():
         pixels = pixels.float().mul(255).round_().clamp_(0, 255).to(torch.uint8)
+    elif pixels.dtype is torch.uint16:
+        pixels = torch.from_numpy(levels_in_8_bits(pixels.numpy()))
     elif pixels.dtype is not torch.uint8:
-        raise TypeError(f"expected an image of uint8, or of floats from 0 to 1, not {image.dtype}")
+        raise TypeError(f"expected an image of uint8 or uint16, or of floats from 0 to 1, not {image.dtype}")
     return TensorSource(pixels[:3].expand(3, -1, -1))

@@ -45,6 +45,29 @@ def test_each_spec_gives_what_webdataset_gives(spec):
             assert not isinstance(actual, torch.Tensor) or actual.is_contiguous()
 
 
+@pytest.mark.parametrize("spec", wds.autodecode.imagespecs)
+@pytest.mark.parametrize(("format", "order"), [("PNG", "<"), ("TIFF", "<"), ("TIFF", ">"), ("PPM", "<")])
+def test_16_bit_grey_reads_as_the_same_picture_in_8_bits(spec, format, order):
+    depth = np.append(DEPTH, [[0] * 12 + [65535]], axis=0)
+    deep = saved(Image.fromarray(depth.astype(f"{order}u2")), format)
+    shallow = saved(Image.fromarray(np.round(depth / 257).astype("u1")), "PNG")
+    actual, expected = decode(spec, deep, format.lower()), wds.imagehandler(spec)(".png", shallow)
+    assert type(actual) is type(expected)
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+
+
+def test_a_transparent_16_bit_level_becomes_alpha():
+    Image.fromarray(np.array([[1000, 1001]], "u2")).save(stream := io.BytesIO(), "PNG", transparency=1000)
+    assert decode("rgba8", stream.getvalue()).tolist() == [[[4, 4, 4, 0], [4, 4, 4, 255]]]
+
+
+def test_a_12_bit_tiff_is_scaled_from_its_own_white():
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 3}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    data = b"II*\0" + struct.pack("<I", 12) + bytes.fromhex("fff80000") + struct.pack("<H", len(tags)) + entries
+    assert decode("l8", data + bytes(4), "tif").tolist() == [[255, 128]]
+
+
 def test_the_specs_are_those_of_webdataset_and_native():
     assert imagespecs == {**wds.autodecode.imagespecs, "native": ("numpy", None, None)}
 
