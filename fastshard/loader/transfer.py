@@ -31,6 +31,13 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
+def _prepare_thread(device_index: int | None) -> None:
+    if device_index is not None:
+        torch.set_num_threads(1)  # as torch's pinning thread does, so that a copy does not take every core
+        # The current device belongs to the thread; a new one would otherwise open a context on device 0.
+        torch.accelerator.set_device_index(device_index)
+
+
 class Transfer:
     """Pinned memory comes from torch's allocator, which does not reuse it while a copy still reads it."""
 
@@ -40,17 +47,12 @@ class Transfer:
         if device is not None and device.type == "cuda":
             self._stream = torch.cuda.Stream(device)
             self._device = self._stream.device
-        # The current device belongs to the thread; a new one would otherwise open a context on device 0.
         self._index = (
             self._stream.device.index if self._stream else torch.accelerator.current_device_index() if pin else None
         )
-        self._thread = ThreadPoolExecutor(1, "fastshard-transfer", self._prepare_thread)
+        # Its thread ends when it is dropped, so that thread must keep no reference to this object.
+        self._thread: ThreadPoolExecutor | None = None
         self._ahead: tuple[Any, Future[Any]] | None = None
-
-    def _prepare_thread(self) -> None:
-        if self._index is not None:
-            torch.set_num_threads(1)  # as torch's pinning thread does, so that a copy does not take every core
-            torch.accelerator.set_device_index(self._index)
 
     def _copy(self, batch: Any) -> tuple[Any, Any]:
         if self._pin:
@@ -68,7 +70,13 @@ class Transfer:
 
     def start(self, batch: Any) -> None:
         """Begins on a batch that `finish` will be asked for next."""
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, "fastshard-transfer", _prepare_thread, (self._index,))
         self._ahead = batch, self._thread.submit(self._copy, batch)
+
+    def close(self) -> None:
+        """Lets go of the thread and of the batch that was started. A later `start` makes a new thread."""
+        self._ahead = self._thread = None
 
     def finish(self, batch: Any) -> Any:
         ahead, self._ahead = self._ahead, None
