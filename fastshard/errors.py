@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tarfile
 from typing import Any
 
 _WHOLE_URL = re.compile(r"\w[\w+.-]*://(?:[^?\n]*\?\w[^\n]*|\S*)")  # a typed URL may hold spaces
@@ -72,7 +73,7 @@ def _redacted_command(command: str) -> str:
     return re.sub(r"""\?[\w-]+=[^\s'"]*""", "?...", command)
 
 
-class ShardError(ValueError):
+class ShardError(ValueError, tarfile.ReadError):
     """A shard is damaged or cannot be read. `url`, `offset` and `cause` say which, where and why.
 
     Only `url` holds the URL whole, with any secret in it.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import posixpath
-import shutil
 import tarfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, cast
 from fastshard.errors import ShardError
 from fastshard.tar._parser import Parser
 
-MAX_SPARSE_SIZE = 16 << 30  # a few bytes of header can declare any size
+MAX_HOLES = 1 << 30  # a few bytes of header can declare any size
 
 
 class Member(NamedTuple):
@@ -39,21 +38,27 @@ def members(parser: Parser) -> Iterator[Member]:
 
 
 def expand(member: Member, stored: bytes, url: str) -> bytes:
-    """The member's content, given its stored bytes. Sparse members are rare enough to leave to `tarfile`."""
+    """The member's content, given its stored bytes. Sparse maps are rare enough to leave to `tarfile`."""
     if not member.sparse:
         return stored
     try:
         with tarfile.open(fileobj=io.BytesIO(stored), mode="r:") as archive:
             info = archive.next()
-            if info is None or info.size > MAX_SPARSE_SIZE or (content := archive.extractfile(info)) is None:
-                raise ValueError("it is not a file of at most 16 GiB")
+            if info is None or not info.isreg():
+                raise ValueError("it is not a file")
+            data = memoryview(stored)[info.offset_data :]
+            if info.size - len(data) > MAX_HOLES:
+                raise ValueError(f"it declares {info.size:,} bytes, and its holes exceed the limit of 1 GiB")
             extents = [(start, start + size) for start, size in cast(Any, info.sparse) or () if size]
             edges = [0, *(edge for extent in extents for edge in extent), info.size]
-            if edges != sorted(edges) or sum(end - start for start, end in extents) != len(stored) - info.offset_data:
+            if edges != sorted(edges) or sum(end - start for start, end in extents) != len(data):
                 raise ValueError("its map of holes is damaged")
-            # In pieces, because one read takes time quadratic in the number of holes.
-            shutil.copyfileobj(content, expanded := io.BytesIO())
+            expanded = io.BytesIO(bytes(info.size))  # written in place, so the holes take no memory
+            for start, end in extents:
+                expanded.seek(start)
+                data = data[expanded.write(data[: end - start]) :]
             return expanded.getvalue()
-    except (tarfile.TarError, ValueError, RecursionError) as error:
-        cause = f"cannot expand sparse member {member.name!r}: {error}. Repack the shard without --sparse."
+    except (tarfile.TarError, ValueError, RecursionError, MemoryError) as error:
+        reason = str(error) or "there is not enough memory"
+        cause = f"cannot expand sparse member {member.name!r}: {reason}. Repack the shard without --sparse."
         raise ShardError(url, member.offset, cause) from error

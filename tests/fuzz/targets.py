@@ -66,7 +66,7 @@ def entries(source, require_end=True):
 def check_tar(data):
     """Only ShardError is raised, and files, streams, references and groups give the same samples."""
     data, require_end = with_checksums(data), len(data) % 2 == 0
-    with as_file(data) as fd, mock.patch.object(members, "MAX_SPARSE_SIZE", 1 << 20):
+    with as_file(data) as fd, mock.patch.object(members, "MAX_HOLES", 1 << 20):
         assert entries(fd, require_end) == entries(Trickle(data), require_end)
         streamed = until_damage(stream_samples(Parser(Trickle(data), "x.tar", require_end), OPTIONS))
         groups = group_members(Parser(fd, "x.tar", require_end), OPTIONS)

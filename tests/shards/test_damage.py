@@ -98,6 +98,12 @@ def test_missing_or_unusual_end_markers_can_be_allowed(nginx, data):
         assert len(list(WebDataset(store(nginx, place, {"a": data})["a"], require_end=False))) == 4
 
 
+@pytest.mark.parametrize("reader", ["direct", "ours", "torch"])
+def test_a_cut_shard_is_caught_as_tarfiles_own_error(nginx, reader):
+    with pytest.raises(tarfile.ReadError, match="ends inside"):
+        list(samples_by(reader, [store(nginx, "file", {"a": GOOD[: MEMBER + 600]})["a"]]))
+
+
 def test_a_cut_scattered_shard_gives_only_whole_samples(nginx, tmp_path):
     cuts = range(4 * MEMBER + 512, END + 1024, 512)  # from the first key that returns
     urls = store(nginx, "file", {cut: SCATTERED[:cut] for cut in cuts})
