@@ -19,6 +19,7 @@ cdef extern from "<poll.h>" nogil:
     struct pollfd:
         int fd
         short events
+    enum: POLLHUP
     int poll(pollfd* fds, unsigned long count, int timeout)
 
 cdef extern from * nogil:
@@ -166,8 +167,9 @@ def keep_freed_memory():
 def die_on_hangup(int fd):
     """Blocks until the other end of `fd` is closed, then kills this process. It never needs the GIL again."""
     cdef pollfd watched
-    watched.fd, watched.events = fd, 0
+    # macOS reports a hang-up only if asked to, and may stop watching once data has come; so ask anew now and then.
+    watched.fd, watched.events = fd, POLLHUP
     with nogil:
-        while poll(&watched, 1, -1) <= 0:
+        while poll(&watched, 1, 1000) <= 0:
             pass
         kill(getpid(), SIGKILL)

@@ -18,6 +18,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from fastshard.errors import WorkerError, add_note
@@ -130,6 +131,11 @@ class Pool:
             if isinstance(error, OSError) and error.errno == errno.EMFILE:
                 add_note(error, "Each worker needs four file descriptors. Raise 'ulimit -n', or lower num_workers.")
             raise
+
+    @property
+    def processes(self) -> list[BaseProcess]:
+        """The workers' process objects, in order. A closed pool has none."""
+        return [worker.process for worker in self._workers]
 
     def send(self, index: int, command: Any) -> None:
         worker = self._workers[index]

@@ -166,6 +166,14 @@ def test_200_early_breaks_leak_nothing():
     assert wait_until(lambda: all(now <= then for now, then in zip(usage(), before)), 5)
 
 
+def test_a_pool_lists_its_processes():
+    workers = pool.Pool(multiprocessing.get_context("fork"), 2, lambda link: link.receive())
+    processes = workers.processes
+    assert [(process.name, process.is_alive()) for process in processes] == [(f"fastshard-{n}", True) for n in (0, 1)]
+    workers.close()
+    assert workers.processes == [] and wait_until(lambda: not any(p.is_alive() for p in processes), 10)
+
+
 def test_32_workers():
     assert torch.cat(list(DataLoader(range(500), batch_size=3, num_workers=32))).tolist() == list(range(500))
 
