@@ -3,12 +3,17 @@ from pathlib import Path
 
 import pytest
 import servers
+from deadline import HardDeadline
 from shardlib import make_shards
 
 
 def pytest_addoption(parser):
     parser.addoption("--tar-corpus", type=Path, help="a folder of tar files to compare with GNU tar")
     parser.addoption("--soak-epochs", type=int, default=60, help="the length of the soak test")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(HardDeadline())
 
 
 @pytest.fixture(autouse=True, scope="session")
