@@ -7,14 +7,14 @@ import argparse
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
-from benchmarks import environments, measure, photos, report, servers, workloads
+from benchmarks import environments, measure, report, servers, workloads
 from benchmarks.contenders import CONTENDERS, PEERS, SUBJECT
 from benchmarks.data import Store
 from benchmarks.launch import Launcher
+from benchmarks.options import add_shared, at_least
 
 
 def main() -> int:
@@ -24,10 +24,6 @@ def main() -> int:
         print(report.listing())
         return 0
     chosen = _choose(parser, args)
-    if args.images and not photos.find(args.images):
-        parser.error(f"--images: no .jpg or .jpeg files under {args.images}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
 
     knobs = {name: getattr(args, name) for name in ("workers", "epochs", "rounds", "scale")}
     outcome = {
@@ -80,36 +76,18 @@ def _choose(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[s
 
 
 def _parser() -> argparse.ArgumentParser:
-    cache, contenders = environments.CACHE, [*CONTENDERS, *PEERS]
+    contenders = [*CONTENDERS, *PEERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", metavar="WORKLOAD", help="workloads or groups (default: all; with --memory, 160px)")
-    add("--images", type=_path, metavar="DIR", help="use these JPEGs, repeated to fill an epoch, not generated ones")
-    add("--workers", type=_at_least(0, int), default=2, help="worker processes (default: %(default)s)")
-    add("--epochs", type=_at_least(1, int), default=1, help="epochs in each trial (default: %(default)s)")
-    add("--rounds", type=_at_least(1, int), default=3, help="timed trials; the median counts (default: %(default)s)")
-    add("--scale", type=_at_least(0, float), default=1.0, help="multiplies the samples in an epoch")
-    add("--seconds", type=_at_least(0, float), help="repeat a timing's epochs this long (default: 3 in `peers`, or 0)")
-    add("--deadline", type=_at_least(0, float), default=600, help="seconds allowed to a trial (default: %(default)s)")
+    add_shared(parser, fewest_workers=0, deadline=600)
+    add("--epochs", type=at_least(1, int), default=1, help="epochs in each trial (default: %(default)s)")
+    add("--rounds", type=at_least(1, int), default=3, help="timed trials; the median counts (default: %(default)s)")
+    add("--seconds", type=at_least(0, float), help="repeat a timing's epochs this long (default: 3 in `peers`, or 0)")
     add("--only", action="append", default=[], choices=contenders, help="run this contender alone; may be repeated")
-    add("--data", type=_path, default=str(cache), metavar="DIR", help="keeps prepared data (default: %(default)s)")
-    add("--json", type=_path, metavar="FILE", help="also write the results there, with every round")
     add("--list", action="store_true", help="list the workloads")
     add("--memory", action="store_true", help="show whether PSS stays flat over epochs and with ten times the shards")
     return parser
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().resolve()
-
-
-def _at_least(least: int, kind: type) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not kind(text) >= least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
-        return kind(text)
-
-    return number
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ import json
 import signal
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-from benchmarks import environments, photos, report
+from benchmarks import report
 from benchmarks.contenders import SUBJECT, Library
 from benchmarks.data import Store
+from benchmarks.options import add_shared, at_least
 from benchmarks.wide import corpora
 from benchmarks.wide.cell import Cell, CellError, difference
 from benchmarks.wide.rows import COLUMNS, INCUMBENT, ROWS, Row
@@ -94,24 +94,13 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
     add("--column", action="append", choices=list(COLUMNS), help="time this interface alone; may be repeated")
-    add("--images", type=Path, metavar="DIR", help="make the images from these JPEGs, not from generated ones")
-    add("--workers", type=int, default=2, help="worker processes (default: %(default)s)")
-    add("--seconds", type=float, default=1.0, help="repeat a cell's epoch while it fits in this (default: %(default)s)")
-    add("--scale", type=float, default=1.0, help="multiplies the samples in an epoch")
-    add("--deadline", type=float, default=300, help="seconds allowed to a cell (default: %(default)s)")
-    add("--data", type=Path, default=environments.CACHE, metavar="DIR", help="keeps prepared data (%(default)s)")
-    add("--json", type=Path, metavar="FILE", help="also write the results there, with the seconds of an epoch")
+    add_shared(parser, fewest_workers=1, deadline=300)
+    add("--seconds", type=at_least(0, float), default=1.0, help="repeat an epoch while it fits in this (default: 1)")
     add("--prepare", action="store_true", help="only build the shards")
     args = parser.parse_args()
     if unknown := [name for name in args.rows if name not in ROWS]:
         parser.error(f"no row is named {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    if not min(args.workers, args.scale, args.deadline) > 0:
-        parser.error("--workers, --scale and --deadline must be above 0")
-    if args.images and not photos.find(args.images):
-        parser.error(f"--images: no .jpg or .jpeg files under {args.images}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
-    args.column, args.images = args.column or list(COLUMNS), args.images and args.images.resolve()
+    args.column = args.column or list(COLUMNS)
     return args
 
 

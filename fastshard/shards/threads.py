@@ -71,27 +71,32 @@ class Scans:
         return result
 
 
-def scanned_ahead(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """`in_threads` for a function that only reads, and mostly from a local disk."""
-    scans = Scans()
+def _in_order(start: Callable[[Any], Callable[[], T]], items: Iterable[Any], count: int) -> Iterator[T]:
+    """The items' results, with `count` of them started ahead. `start` returns a function that gives the result."""
     pending: deque[Callable[[], T]] = deque()
     for item in items:
-        pending.append(scans.start(function, item))
-        if len(pending) >= SCAN_THREADS:
+        pending.append(start(item))
+        if len(pending) >= count:
             yield pending.popleft()()
-    yield from (result() for result in pending)
+    while pending:
+        yield pending.popleft()()
+
+
+def scanned_ahead(function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """`in_threads` for a function that only reads, and mostly from a local disk."""
+    return _in_order(functools.partial(Scans().start, function), items, SCAN_THREADS)
 
 
 def in_threads(function: Callable[[Any], T], items: Iterable[Any], count: int = SCAN_THREADS) -> Iterator[T]:
     """`map`, `count` items at a time."""
-    pending: deque[Future[T]] = deque()
+    latest: deque[Future[T]] = deque(maxlen=count)
+
+    def start(item: Any) -> Callable[[], T]:
+        latest.append(started(function, item))
+        return latest[-1].result
+
     try:
-        for item in items:
-            pending.append(started(function, item))
-            if len(pending) >= count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from _in_order(start, items, count)
     except Exception:
-        wait(pending)  # so that nothing is still being written once the error is seen
+        wait(latest)  # so that nothing is still being written once the error is seen
         raise
