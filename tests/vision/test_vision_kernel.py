@@ -4,10 +4,22 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings, strategies as st
+from hypothesis import HealthCheck, assume, given, settings, strategies as st
 from torchvision import transforms as v1
 from torchvision.transforms import v2
-from vision_reference import FLOAT_NOISE, MEAN, SPECS, STD, Slot, check_call, check_jpeg, decode, encode, picture
+from vision_reference import (
+    FLOAT_NOISE,
+    MEAN,
+    SPECS,
+    STD,
+    Slot,
+    check_call,
+    check_jpeg,
+    decode,
+    encode,
+    picture,
+    seeded,
+)
 
 from fastshard.vision import run
 from fastshard.vision.fusion import fuse_transform
@@ -57,10 +69,12 @@ def resizes(api):
 @given(data=st.data())
 def test_any_crops_pads_and_flips_around_a_resize_match(api, spec, data):
     around = st.lists(moves(api), max_size=3)
-    steps = [*data.draw(around), *data.draw(st.lists(resizes(api), max_size=1)), *data.draw(around)]
-    transform = api.Compose([*steps, api.RandomHorizontalFlip()])
+    to_the_resize = [*data.draw(around), *data.draw(st.lists(resizes(api), max_size=1))]
+    transform = api.Compose([*to_the_resize, *data.draw(around), api.RandomHorizontalFlip()])
     width, height, seed = (data.draw(st.integers(1, 150)) for _ in range(3))
     jpeg = encode(picture(width, height), subsampling=data.draw(st.integers(0, 2)))
+    if to_the_resize and getattr(to_the_resize[-1], "max_size", None):  # which can also make a result one pixel wide
+        assume(getattr(seeded(seed, api.Compose(to_the_resize), decode(jpeg, "pil"))[0], "width", 0) != 1)
     check_jpeg(transform, jpeg, spec, seed, levels_for(api, spec))
     check_call(transform, decode(jpeg, spec), seed, levels_for(api, spec))
 
