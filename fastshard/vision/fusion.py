@@ -79,19 +79,20 @@ class FusedTransform:
         """
         if self._snapshot.is_stale():
             self._read_transform()
-        stretch = self._jpeg_stretch(spec)
+        stretch = self._from_jpeg.get(spec) or self._jpeg_stretch(spec)
         if stretch is None or (source := open_jpeg(data, PIL.Image.MAX_IMAGE_PIXELS)) is None:
             return None
         run, stop = stretch
-        info = _read_info(data) if run.form.container is Container.PIL and source.has_metadata else {}
+        info = _read_info(data) if source.has_metadata and run.form.container is Container.PIL else {}
         if info is None:
             return None
-        image = run.apply(source, allocate if stop == len(self._steps) else None)
+        is_all = stop == len(self._steps)
+        image = run.apply(source, allocate if is_all else None)
         if image is None:
             return None
         if info:
             image.info = info
-        return self._resume(stop, image, allocate)
+        return image if is_all else self._resume(stop, image, allocate)
 
     def _resume(self, index: int, image: Any, allocate: Allocate | None) -> Any:
         steps, has_called = self._steps, False

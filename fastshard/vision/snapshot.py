@@ -47,4 +47,4 @@ class Snapshot:
                 return True
         except (RuntimeError, TypeError, ValueError):  # an array was replaced, and comparing those gives no bool
             return True
-        return bool(self._arrays) and [array.tolist() for array in self._arrays] != self._values
+        return [array.tolist() for array in self._arrays] != self._values if self._arrays else False
