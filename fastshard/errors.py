@@ -124,6 +124,10 @@ class WorkerError(RuntimeError):
     """A worker process died or did not answer in time."""
 
 
+class IndexWarning(RuntimeWarning):
+    """A sidecar index is stale, damaged or unreadable, and its shard is read without it."""
+
+
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, which Python has, and shows in tracebacks, from 3.11."""
     notes = vars(error).setdefault("__notes__", [])

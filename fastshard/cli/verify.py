@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastshard.cli.output import counted, error_text, print_json, printable, progress
 from fastshard.cli.shards import NO_SAMPLE, Items, add_shard_arguments, at_least, named_shards, read_rows, read_samples
-from fastshard.errors import DecodingError, redacted
+from fastshard.errors import DecodingError, IndexWarning, redacted
 from fastshard.shards.fields import fields_of
 
 if TYPE_CHECKING:
@@ -106,12 +106,12 @@ def _bad_indexes_noted() -> Iterator[None]:
         show = warnings.showwarning
 
         def note(message: Any, *details: Any) -> None:
-            if str(message).startswith("the index "):
+            if isinstance(message, IndexWarning):
                 _current.checked.note(message)
             else:
                 show(message, *details)
 
-        warnings.filterwarnings("always", "the index ")
+        warnings.simplefilter("always", IndexWarning)
         warnings.showwarning = note  # type: ignore[assignment]
         yield
 

@@ -17,7 +17,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.errors import redacted
+from fastshard.errors import IndexWarning, redacted
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import CHECKSUM, HEADER_SIZE, BadIndex, Header, parse_header, read_header, read_table
 from fastshard.storage.files import local_path, open_file
@@ -50,7 +50,7 @@ def _optional(name: str, absent: tuple[type[OSError], ...], ignored: Any = OSErr
     except (BadIndex, ignored) as error:
         cause = error if isinstance(error, BadIndex) else f"cannot be read ({error.strerror or error})"
         remedy = "It is ignored" + "; rebuild it with 'fastshard index', or delete it" * isinstance(error, BadIndex)
-        warnings.warn(f"the index {redacted(name)} {cause}. {remedy}.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"the index {redacted(name)} {cause}. {remedy}.", IndexWarning, stacklevel=2)
 
 
 def _vouches(header: Header, require_end: bool) -> bool:
