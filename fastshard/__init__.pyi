@@ -1,29 +1,19 @@
-from . import (
+from ._webdataset import (
     autodecode as autodecode,
+    cache as cache,
     compat as compat,
+    extradatasets as extradatasets,
     filters as filters,
     handlers as handlers,
+    pytorch as pytorch,
+    replace_webdataset as replace_webdataset,
     shardlists as shardlists,
     tariterators as tariterators,
     tenbin as tenbin,
     utils as utils,
     writer as writer,
 )
-from .alias import replace_webdataset as replace_webdataset
-from .codecs import (
-    Continue as Continue,
-    Decoder as Decoder,
-    gzfilter as gzfilter,
-    handle_extension as handle_extension,
-    imagehandler as imagehandler,
-    numpy_dumps as numpy_dumps,
-    torch_audio as torch_audio,
-    torch_dumps as torch_dumps,
-    torch_loads as torch_loads,
-    torch_video as torch_video,
-)
-from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
-from .filters import (
+from ._webdataset.filters import (
     Cached as Cached,
     associate as associate,
     batched as batched,
@@ -50,14 +40,43 @@ from .filters import (
     unlisted as unlisted,
     xdecode as xdecode,
 )
-from .gopen import gopen as gopen, gopen_schemes as gopen_schemes
-from .handlers import (
+from ._webdataset.gopen import gopen as gopen, gopen_schemes as gopen_schemes
+from ._webdataset.handlers import (
     ignore_and_continue as ignore_and_continue,
     ignore_and_stop as ignore_and_stop,
     reraise_exception as reraise_exception,
     warn_and_continue as warn_and_continue,
     warn_and_stop as warn_and_stop,
 )
+from ._webdataset.mix import mix as mix
+from ._webdataset.shardlists import (
+    ResampledShards as ResampledShards,
+    SimpleShardList as SimpleShardList,
+    non_empty as non_empty,
+    resampled as resampled,
+    shardspec as shardspec,
+    single_node_only as single_node_only,
+    split_by_node as split_by_node,
+    split_by_worker as split_by_worker,
+)
+from ._webdataset.tariterators import (
+    cached_tarfile_to_samples as cached_tarfile_to_samples,
+    tarfile_samples as tarfile_samples,
+    tarfile_to_samples as tarfile_to_samples,
+)
+from .codecs import (
+    Continue as Continue,
+    Decoder as Decoder,
+    gzfilter as gzfilter,
+    handle_extension as handle_extension,
+    imagehandler as imagehandler,
+    numpy_dumps as numpy_dumps,
+    torch_audio as torch_audio,
+    torch_dumps as torch_dumps,
+    torch_loads as torch_loads,
+    torch_video as torch_video,
+)
+from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
 from .loader.dataloader import DataLoader as DataLoader
 from .loader.webloader import WebLoader as WebLoader
 from .packing.packer import pack as pack
@@ -72,27 +91,11 @@ from .pipeline.combining import (
 )
 from .pipeline.dataset import WebDataset as WebDataset
 from .pipeline.fluent import FluidInterface as FluidInterface
-from .pipeline.mixing import mix as mix
 from .pipeline.pipeline import DataPipeline as DataPipeline
 from .pipeline.random_access import ShardDataset as ShardDataset
 from .pipeline.stage import PipelineStage as PipelineStage
-from .shardlists import (
-    ResampledShards as ResampledShards,
-    SimpleShardList as SimpleShardList,
-    non_empty as non_empty,
-    resampled as resampled,
-    shardspec as shardspec,
-    single_node_only as single_node_only,
-    split_by_node as split_by_node,
-    split_by_worker as split_by_worker,
-)
 from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
-from .tariterators import (
-    cached_tarfile_to_samples as cached_tarfile_to_samples,
-    tarfile_samples as tarfile_samples,
-    tarfile_to_samples as tarfile_to_samples,
-)
 from .vision.steps import ScaledDecoding as ScaledDecoding
 from .vision.transform import ImageTransform as ImageTransform
 

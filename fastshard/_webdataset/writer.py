@@ -1,5 +1,6 @@
 """The names of `webdataset.writer`."""
 
+from fastshard._webdataset.gopen import gopen
 from fastshard.codecs import (
     add_handlers,
     cbor_dumps,
@@ -25,6 +26,7 @@ __all__ = [
     "default_handlers",
     "encode_based_on_extension",
     "encode_based_on_extension1",
+    "gopen",
     "imageencoder",
     "make_encoder",
     "make_handlers",

@@ -1,7 +1,8 @@
 """The names of `webdataset.tariterators`."""
 
+from fastshard._webdataset.cache import cached_tarfile_to_samples
+from fastshard.pipeline.handlers import reraise_exception
 from fastshard.pipeline.tarstages import (
-    TarfileToSamples as cached_tarfile_to_samples,
     TarfileToSamples as tarfile_to_samples,
     base_plus_ext,
     group_by_keys,
@@ -16,6 +17,7 @@ __all__ = [
     "base_plus_ext",
     "cached_tarfile_to_samples",
     "group_by_keys",
+    "reraise_exception",
     "tar_file_expander",
     "tar_file_iterator",
     "tarfile_samples",

@@ -1,0 +1,9 @@
+"""The names of `webdataset.extradatasets`."""
+
+from fastshard.pipeline.combining import MockDataset, with_epoch, with_length
+
+__all__ = [
+    "MockDataset",
+    "with_epoch",
+    "with_length",
+]

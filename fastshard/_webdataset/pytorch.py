@@ -1,0 +1,10 @@
+"""The names of `webdataset.pytorch`."""
+
+from torch import Tensor as TorchTensor
+from torch.utils.data import DataLoader, IterableDataset
+
+__all__ = [
+    "DataLoader",
+    "IterableDataset",
+    "TorchTensor",
+]
