@@ -15,9 +15,10 @@ from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
 from fastshard.storage.files import local_path
 from fastshard.storage.listings import Listed, as_count, load_json, read_wids
+from fastshard.storage.schemes import scheme_of
 from fastshard.storage.store import Store, beside
 from fastshard.storage.streams import is_remote
-from fastshard.storage.urls import SIDECAR_SUFFIX, scheme_of
+from fastshard.storage.urls import SIDECAR_SUFFIX
 
 _LIST_FROM = 32  # for fewer shards, asking about each file beats listing a folder that may be huge
 

@@ -36,6 +36,26 @@ def compression_of(magic: bytes) -> str | None:
     return match and match.lastgroup
 
 
+def decompressed(stream: Any, first_read: int = MAGIC_SIZE) -> Any:
+    """`stream`, decompressed if it starts as a compressed file does. The result has only `read`."""
+    start = b""
+    while len(start) < MAGIC_SIZE and (piece := stream.read(first_read)):
+        start = bytes(start) + piece if start else piece
+    whole, name = _Rewound(start, stream), compression_of(bytes(start[:MAGIC_SIZE]))
+    return whole if name is None else decompressing(whole, name)
+
+
+class _Rewound:
+    def __init__(self, start: bytes, rest: Any) -> None:
+        self._start, self._rest = start, rest
+
+    def read(self, size: int) -> bytes:
+        if not self._start:
+            return self._rest.read(size)
+        data, self._start = self._start[:size], self._start[size:] or b""  # an empty view would hold its buffer
+        return data
+
+
 def decompressing(stream: Any, name: str) -> Decompressed:
     """Reads `stream`, from its first byte, through the format `name`. Closing `stream` is left to the caller."""
     if name == "gzip":

@@ -7,6 +7,8 @@ import re
 
 from fastshard.errors import ShardError
 
+CHANGED = "the shard was changed or replaced while it was being read. Start the epoch again."
+
 
 def local_path(url: str) -> str:
     """A path as it is, or the path in a `file:` URL, whether or not its writer escaped it."""
@@ -33,7 +35,7 @@ def stamp_of(fd: int, url: str | None = None) -> int:
 
 
 def changed(url: str) -> ShardError:
-    return ShardError(url, 0, "the shard was changed or replaced while it was being read. Start the epoch again.")
+    return ShardError(url, 0, CHANGED)
 
 
 def read_range(fd: int, offset: int, size: int, url: str) -> bytes:

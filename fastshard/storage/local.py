@@ -10,10 +10,10 @@ import stat
 from collections.abc import Generator, Iterator
 
 from fastshard.storage.ahead import Feed
-from fastshard.storage.files import changed, local_path, stamp_of
+from fastshard.storage.files import CHANGED, local_path, stamp_of
 from fastshard.storage.pipes import Pipe
 from fastshard.storage.ranges import END, PIECE
-from fastshard.storage.streams import gopen
+from fastshard.storage.schemes import registered_opener
 
 
 def file_range(fd: int, start: int, stop: int, most: int = PIECE) -> Iterator[bytes]:
@@ -34,7 +34,7 @@ def read_local(url: str, start: int, stop: int, feed: Feed) -> Iterator[bytes]:
         stamp = stamp_of(fd)
         for piece in file_range(fd, start, min(stop, status.st_size)):
             if stamp_of(fd, url) != stamp:
-                raise OSError(changed(url).cause)
+                raise OSError(CHANGED)
             yield piece
         return
     if (start, stop) != (0, END):
@@ -55,7 +55,9 @@ def read_local(url: str, start: int, stop: int, feed: Feed) -> Iterator[bytes]:
 def read_sequential(url: str, feed: Feed) -> Generator[bytes]:
     """A command's output, or what a scheme of the user's gives."""
     feed.report_size(None)
-    with contextlib.closing(gopen(url)) as file:
+    opener = registered_opener(url)
+    assert opener is not None
+    with contextlib.closing(opener(url, "rb", 8192)) as file:
         read, interrupt = (file.read1, file.abort) if isinstance(file, Pipe) else (file.read, lambda: None)
         with feed.cancel.by(interrupt):
             while piece := read(PIECE):

@@ -14,15 +14,17 @@ import io
 import os
 import re
 import select
+import shlex
 import shutil
 import signal
-import subprocess
 import threading
-import weakref
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from fastshard.errors import redacted
+from fastshard.security import forbid
 from fastshard.storage.closing import ClosesOrAborts
+from fastshard.storage.processes import Process, close_end, private_pipe
 
 _CAPACITY = 1 << 20  # the most that Linux grants without privileges
 _POLL_MS = 200  # how late a read notices close(), if a daemon keeps the pipe open
@@ -38,21 +40,20 @@ for status; do [ $status = 0 ] || [ $status = 141 ] || exit $status; done' EXIT;
 # What feeds these is cut off on purpose, and may report that with any status.
 _STOPS_READING = re.compile(r"\|.*(\bhead\b|\bcount=|--occurrence|--fast-read)", re.DOTALL)
 
-_descriptors: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
-_forking = threading.RLock()  # no fork falls between making a descriptor and noting it
+
+def check_command(url: str) -> None:
+    forbid(f"the command {redacted(url)!r} may not run")
 
 
-def _close_inherited() -> None:
-    _forking.release()
-    for descriptor in list(_descriptors):
-        descriptor.close()
-
-
-os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_inherited)
+def open_pipe(url: str, mode: str = "rb", bufsize: int = -1, **kw: Any) -> Pipe:
+    check_command(url)
+    return Pipe(url, mode)
 
 
 class Pipe(ClosesOrAborts, io.BufferedIOBase):
-    """Reads or writes the command in `url`, and raises OSError if it fails. `bufsize` has no effect.
+    """Reads or writes the command in `url`, and raises OSError if it fails with a status that is not to be ignored.
+
+    A string runs under the shell, and a list of arguments without one. `bufsize` and `timeout` have no effect.
 
     Closing a reader before the end kills the command quietly, and any thread may do so. A writer's command sees the
     end of its input only on `close()`: `abort()`, an exception in a `with` block and collection kill it.
@@ -64,31 +65,51 @@ class Pipe(ClosesOrAborts, io.BufferedIOBase):
 
     _owner: int | None = None  # for __del__, should __init__ raise
 
-    def __init__(self, url: str, mode: str = "rb", bufsize: int = -1) -> None:
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        mode: str = "rb",
+        bufsize: int = -1,
+        *,
+        shell: bool = False,
+        env: Mapping[str, str] | None = None,
+        ignore_status: Container[int] = (),
+        ignore_errors: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         if mode[:1] not in ("r", "w"):
             raise ValueError(f"mode must be 'rb' or 'wb', but is {mode!r}")
-        self.name, self._reading = redacted(url), mode[0] == "r"
+        if isinstance(url, str):
+            command = url.removeprefix("pipe:")
+            arguments = _shell(command)
+        else:
+            arguments = ["/bin/sh", "-c"] * shell + list(map(os.fspath, url))
+            command = shlex.join(arguments)
+        self.name, self._reading = redacted(f"pipe:{command}"), mode[0] == "r"
+        self.ignore_status, self.ignore_errors = ignore_status, ignore_errors
         self._ending, self._using = threading.Lock(), threading.RLock()
         self._stopped = self._unreported = False
-        ends: dict[str, Any] = {"stdin": subprocess.PIPE}
-        if self._reading:
-            ends = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        with _forking:
-            self._process = _start(_shell(url.removeprefix("pipe:")), **ends)
-            self._stream: Any = self._process.stdout or self._process.stdin
-            try:
-                guard = ["/bin/sh", "-c", _GUARD, str(self._process.pid)]
-                self._guard = _start(guard, stdin=subprocess.PIPE, stdout=self._stream, stderr=subprocess.DEVNULL)
-            except BaseException:
-                with self._process:
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                raise
-            _descriptors.update((self._stream, self._guard.stdin))
+        self._start(arguments, env)
         self._owner = os.getpid()
         with contextlib.suppress(AttributeError, OSError):
             fcntl.fcntl(self._stream, fcntl.F_SETPIPE_SZ, _CAPACITY)
         self._ready = select.poll()
         self._ready.register(self._stream, select.POLLIN)
+
+    def _start(self, arguments: list[str], env: Mapping[str, str] | None) -> None:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as on_failure:
+            self._stream, other_end = private_pipe()[:: 1 if self._reading else -1]
+            theirs.callback(close_end, other_end)
+            on_failure.callback(close_end, self._stream)
+            guard_input, self._to_guard = private_pipe()
+            theirs.callback(close_end, guard_input)
+            on_failure.callback(close_end, self._to_guard)
+            self._process = Process(arguments, {0: None, 1: other_end} if self._reading else {0: other_end}, env)
+            on_failure.callback(self._process.wait)
+            on_failure.callback(os.killpg, self._process.pid, signal.SIGKILL)
+            guard = ["/bin/sh", "-c", _GUARD, str(self._process.pid)]
+            self._guard = Process(guard, {0: guard_input, 1: self._stream, 2: None})
+            on_failure.pop_all()
 
     def readable(self) -> bool:
         return self._reading
@@ -129,7 +150,7 @@ class Pipe(ClosesOrAborts, io.BufferedIOBase):
             if self._owner == os.getpid() and not self._stopped:
                 if not self._reading:
                     self._dismiss_guard()
-                    self._stream.close()
+                    close_end(self._stream)
                     self._check()
                 elif self._unreported:
                     self._check()
@@ -141,17 +162,15 @@ class Pipe(ClosesOrAborts, io.BufferedIOBase):
         self._stopped = True
         if self._owner == os.getpid():
             with self._ending:
-                if self._guard.returncode is None:
+                if self._guard.status is None:
                     with contextlib.suppress(BrokenPipeError):
-                        self._guard.stdin.write(b"\n")
+                        self._to_guard.write(b"\n")
                     self._guard.wait()
-                self._guard.stdin.close()
+                self._to_guard.close()
                 self._process.kill()
                 self._process.wait()
             with self._using:
                 self._stream.close()
-        elif self._owner is not None:
-            self._process.returncode = self._guard.returncode = 0  # the parent's children, which it waits for
         super().close()
 
     def __del__(self) -> None:
@@ -181,7 +200,7 @@ class Pipe(ClosesOrAborts, io.BufferedIOBase):
         status = self._process.wait()
         self._require_open()
         self._dismiss_guard()
-        if status:
+        if status and not self.ignore_errors and status not in self.ignore_status:
             ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
             raise OSError(f"{self.name!r} {ending}")
 
@@ -189,10 +208,6 @@ class Pipe(ClosesOrAborts, io.BufferedIOBase):
         with self._ending:
             self._guard.kill()
             self._guard.wait()
-
-
-def _start(arguments: list[str], **streams: Any) -> Any:
-    return subprocess.Popen(arguments, bufsize=0, start_new_session=True, **streams)
 
 
 def _shell(command: str) -> list[str]:

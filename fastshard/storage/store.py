@@ -7,28 +7,24 @@ import contextlib
 import functools
 import importlib
 import io
-import itertools
 import os
 import stat
 from collections.abc import Generator, Mapping
 from typing import IO, Any
-from urllib.parse import parse_qsl, quote
 
 from fastshard.errors import redacted
+from fastshard.security import Carrier
 from fastshard.storage.ahead import Feed, Pieces, RawFile, Stream
 from fastshard.storage.cache import Cache, Copy
-from fastshard.storage.compression import MAGIC_SIZE, compression_of, decompressing
+from fastshard.storage.compression import decompressed
 from fastshard.storage.download import Download, crew
 from fastshard.storage.files import local_path
 from fastshard.storage.local import file_range, read_local, read_sequential
 from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
 from fastshard.storage.retry import Cancel, retried
-from fastshard.storage.streams import has_ranges, is_remote
-from fastshard.storage.urls import is_http, scheme_of
+from fastshard.storage.schemes import beside, has_ranges, is_http, is_remote, is_served, scheme_of
 
 __all__ = ["Store", "Stream", "beside", "has_ranges"]
-
-_HARMLESS_QUERIES = {"download", "raw", "dl", "inline", "ref"}  # they hold for a file's neighbours too
 
 
 class Store:
@@ -48,6 +44,7 @@ class Store:
             raise ValueError("headers go one level down: storage_options={'headers': {'Authorization': ...}}")
         self.storage_options = dict(storage_options or {})
         self._cache = None if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size)
+        self._secure_mode = Carrier()  # every dataset has a store
 
     def __repr__(self) -> str:
         return f"Store(storage_options={dict.fromkeys(self.storage_options, ...)}, cache={self._cache})"
@@ -56,7 +53,7 @@ class Store:
         """Imports what reads `url`, so that the processes forked for each epoch need not. It contacts nobody."""
         if is_http(url):
             importlib.import_module("fastshard.storage.http")
-        elif is_remote(url) and has_ranges(url):
+        elif is_served(url):
             with contextlib.suppress(ImportError, ValueError):  # reading reports them
                 importlib.import_module("fsspec").get_filesystem_class(scheme_of(url))
 
@@ -145,15 +142,10 @@ class Store:
 
     def _decompressed(self, url: str, start: int, stop: int, feed: Feed) -> Generator[bytes]:
         with contextlib.closing(self._stored(url, start, stop, feed)) as stored:
-            head: list[bytes] = []
-            while start == 0 and sum(map(len, head)) < MAGIC_SIZE and (piece := next(stored, b"")):
-                head.append(piece)
-            compression = compression_of(b"".join(piece[:MAGIC_SIZE] for piece in head)[:MAGIC_SIZE])
-            pieces = itertools.chain((head.pop(0) for _ in range(len(head))), stored)
-            if compression is not None:
-                yield from iter(functools.partial(decompressing(Pieces(pieces), compression).read, PIECE), b"")
-                collections.deque(pieces, 0)  # the cache and a command's exit status need the very end
-            yield from pieces
+            if start == 0:
+                yield from iter(functools.partial(decompressed(Pieces(stored), PIECE).read, PIECE), b"")
+                collections.deque(stored, 0)  # the cache and a command's exit status need the very end
+            yield from stored
 
     def _stored(self, url: str, start: int, stop: int, feed: Feed) -> Generator[bytes]:
         whole = (start, stop) == (0, END)
@@ -192,16 +184,3 @@ def _open_remote(url: str, storage_options: Mapping[str, Any]) -> Remote:
 def _check_ranges(url: str) -> None:
     if not has_ranges(url):
         raise ValueError(f"{redacted(url)} can only be read from start to end")
-
-
-def beside(url: str, name: str | None = None, suffix: str = "") -> str | None:
-    """The URL of the file `name` in the folder of `url`, or of `url` + `suffix`. None if there can be no such URL."""
-    if not has_ranges(url):
-        return None
-    path, mark, query = url.partition("#")[0].partition("?") if is_http(url) else (url, "", "")
-    if not {key for key, _ in parse_qsl(query, keep_blank_values=True)} <= _HARMLESS_QUERIES:
-        return None
-    if name is not None:
-        escaped = is_http(url) or local_path(url) != url
-        path = path[: path.rfind("/") + 1] + (quote(name) if escaped else name)
-    return path + suffix + mark + query

@@ -18,9 +18,9 @@ from typing import IO, Any
 from fastshard.errors import redacted, without_secrets
 from fastshard.storage.closing import ClosesOrAborts
 from fastshard.storage.files import local_path
+from fastshard.storage.pipes import check_command
 from fastshard.storage.publish import PendingFile
-from fastshard.storage.streams import is_remote, registered_opener
-from fastshard.storage.urls import is_http, scheme_of
+from fastshard.storage.schemes import is_http, is_remote, registered_opener, scheme_of
 
 Options = Mapping[str, Any] | None
 
@@ -95,6 +95,8 @@ class RemoteUpload(Upload):
     def __init__(self, url: str, storage_options: Options) -> None:
         self._url, self._options = url, storage_options
         self._send = _sender(url)
+        if scheme_of(url) == "pipe":
+            check_command(url)
         if self._send is _put_object:
             _filesystem(url, storage_options)  # a missing package shows now, not after a whole shard
         super().__init__(redacted(url), tempfile.TemporaryFile(buffering=_BUFFER_SIZE))  # noqa: SIM115

@@ -16,6 +16,8 @@ import braceexpand
 from fastshard.errors import redacted
 from fastshard.storage.files import local_path
 from fastshard.storage.listings import Listed, load_json, parse_json, read_wids
+from fastshard.storage.schemes import is_http, is_served, scheme_of
+from fastshard.storage.store import Store
 
 Urls = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 Options = Mapping[str, Any] | None
@@ -25,7 +27,6 @@ SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".t
 SIDECAR_SUFFIX = ".fsidx"
 CLASSES, MANIFEST = "classes.json", "pack.json"
 _PROBED_NAMES = 64  # in a longer brace pattern, a remote folder needs its final slash
-_SCHEME = re.compile(r"(pipe):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 _BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
 
@@ -36,15 +37,6 @@ class ShardList(list[str]):
     def __init__(self) -> None:
         super().__init__()
         self.listed: dict[str, Listed] = {}
-
-
-def scheme_of(url: str) -> str | None:
-    match = _SCHEME.match(url)
-    return match and (match[1] or match[2].lower())
-
-
-def is_http(url: str) -> bool:
-    return scheme_of(url) in ("http", "https")
 
 
 def is_companion(url: str) -> bool:
@@ -88,20 +80,11 @@ def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:
 def _is_listing(url: str) -> bool:
     if is_http(url):
         url = url.partition("?")[0]
-    return url.endswith(".json") and (scheme_of(url) in (None, "file") or _is_served(url))
-
-
-def _is_served(url: str) -> bool:
-    """Whether we, and not a command or a scheme of the user's, fetch `url` from a server."""
-    from fastshard.storage.streams import has_ranges, is_remote
-
-    return is_remote(url) and has_ranges(url)
+    return url.endswith(".json") and (scheme_of(url) in (None, "file") or is_served(url))
 
 
 def _load_listing(storage_options: Options, url: str) -> Any:
-    from fastshard.storage.store import Store
-
-    if not _is_served(url):
+    if not is_served(url):
         return load_json(url)
     with Store(storage_options).open_shard(url) as stream:  # undoes a server's gzip
         return parse_json(b"".join(iter(lambda: stream.read(1 << 20), b"")), url)
@@ -126,7 +109,7 @@ def _expand(pattern: str, storage_options: Options) -> list[str]:
             raise ValueError(f"{redacted(pattern)!r} is no existing file, and its braces do not pair up") from None
     if pattern.endswith(SHARD_SUFFIXES) and not glob.has_magic(pattern) and "~" not in pattern:
         return names
-    if scheme_of(pattern) and not is_http(pattern) and _is_served(pattern):
+    if scheme_of(pattern) and not is_http(pattern) and is_served(pattern):
         probe = len(names) <= _PROBED_NAMES
         return [shard for name in names for shard in _match_objects(name, storage_options, probe)]
     return [shard for name in names for shard in _match(name)]

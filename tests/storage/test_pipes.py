@@ -143,3 +143,67 @@ def test_no_descriptor_or_child_is_left():
     with Pipe("pipe:yes") as early, Pipe("pipe:true") as whole, Pipe("pipe:cat", "wb"):
         assert (early.read(2), whole.read()) == (b"y\n", b"")
     assert (set(os.listdir("/proc/self/fd")), psutil.Process().children()) == before
+
+
+def test_webdatasets_arguments():
+    with Pipe("echo $A; exit 3", mode="rb", shell=True, bufsize=8192, ignore_status=[141, 3], env={"A": "a"}) as pipe:
+        assert pipe.read() == b"a\n"
+    assert Pipe(["echo", "$A b"], mode="r", timeout=7200.0).read() == b"$A b\n"
+    assert Pipe(["false"], ignore_errors=True).read() == b""
+    with pytest.raises(OSError, match=r"--token \.\.\..*status 1"):
+        Pipe(["false", "--token", "hunter2"], ignore_status=[141]).read()
+    with pytest.raises(FileNotFoundError, match="no-such-program"):
+        Pipe(["no-such-program"])
+
+
+@pytest.mark.parametrize("has_setsid", [True, False])
+def test_a_command_has_its_own_session_and_no_descriptor_of_ours(monkeypatch, has_setsid):
+    def spawn(*arguments, setsid=False, real=os.posix_spawnp, **options):
+        if setsid:
+            raise NotImplementedError
+        return real(*arguments, **options)
+
+    if not has_setsid:
+        monkeypatch.setattr(os, "posix_spawnp", spawn)
+    with open(os.devnull) as file:
+        os.set_inheritable(file.fileno(), True)
+        with Pipe("pipe:echo $$; exec sleep 100") as pipe:
+            command = psutil.Process(int(pipe.readline()))
+            assert os.getsid(command.pid) == command.pid
+            assert not os.path.exists(f"/proc/{command.pid}/fd/{file.fileno()}")
+
+
+def test_a_fork_waits_for_nothing_of_ours():
+    # One thread stops inside its fork, after our hook, as it does at another library's lock.
+    code = """
+import concurrent.futures.thread, logging, os, threading
+inside, go = threading.Event(), threading.Event()
+os.register_at_fork(before=lambda: threading.current_thread().name == "slow" and (inside.set(), go.wait()))
+import fastshard.shards.counts, fastshard.storage.http, fastshard.storage.objects, fastshard.storage.pipes
+fork = lambda: os.waitpid(os.fork() or os._exit(0), 0)
+threading.Thread(target=fork, name="slow").start()
+inside.wait(); fork(); go.set()"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+
+
+def test_children_forked_at_any_moment_hold_no_pipe():
+    run = python("""
+import threading, time
+sys.setswitchinterval(1e-5)
+wake, done = os.pipe()
+def use():
+    for _ in range(40):
+        assert Pipe("pipe:echo a").read() == b"a\\n"
+        with Pipe("pipe:cat >/dev/null", "wb") as pipe:
+            pipe.write(b"a")
+threads = [threading.Thread(target=use) for _ in range(3)]
+for thread in threads:
+    thread.start()
+for _ in range(200):
+    if not os.fork():
+        os.close(done); os.read(wake, 1); os._exit(0)
+    time.sleep(0.001)
+for thread in threads:
+    thread.join()
+print("ended")""")
+    assert run.stdout == b"ended\n" and b"Traceback" not in run.stderr
