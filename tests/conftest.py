@@ -32,11 +32,13 @@ def shards(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def loopback_only():
     """No proxy, no account of the user's, and no instance-metadata look-up."""
+    accounts = "AWS_", "AZURE_", "FSSPEC_", "GCE_", "GOOGLE_", "HF_TOKEN"
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.lower().endswith("_proxy") or name.startswith(("AWS_", "FSSPEC_")):
+            if name.lower().endswith("_proxy") or name.startswith(accounts):
                 patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name, value in servers.clouds.ENVIRONMENT.items():
+            patch.setenv(name, value)
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
         yield

@@ -1,4 +1,4 @@
-"""Servers on loopback: nginx, moto's S3, and one that misbehaves on demand."""
+"""Servers on loopback: nginx, moto's S3, the benchmark's mock clouds, and one that misbehaves on demand."""
 
 import contextlib
 import hashlib
@@ -20,6 +20,11 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+# By its path, since the tests also run against installed packages, without the repository on sys.path.
+_spec = importlib.util.spec_from_file_location("clouds", Path(__file__).parent.parent / "benchmarks" / "clouds.py")
+clouds = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(clouds)
 
 
 class Request(NamedTuple):

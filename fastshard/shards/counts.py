@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,20 +36,27 @@ def shard_counts(urls: Sequence[str], options: ReadOptions, exact: bool = False)
 
     A wids file's counts travel with the list that `expand_urls` returned, so pass that list itself.
     """
-    return _completed(np.fromiter(_recorded(urls, options, exact), np.int64, len(urls)), urls, options)
+    counts = None if exact else _remembered(urls).get(_reading(options))
+    if counts is None:
+        counts = np.fromiter(_recorded(urls, options, exact), np.int64, len(urls))
+    return _completed(counts.copy(), urls, options)
 
 
 def quick_to_count(urls: Sequence[str], options: ReadOptions) -> bool:
-    """Whether counting local shards needs no long scan, by a rule that ignores the cache."""
-    counts = _mostly_recorded(urls, options, QUICK_SHARDS)
-    return counts is not None and sum(map(_size, _unknown(counts, urls))) <= QUICK_BYTES
+    """Whether counting local shards needs no long scan, by a rule that ignores the cache.
+
+    If so, the list that `expand_urls` returned keeps what was read, for `shard_counts`.
+    """
+    if _reading(options) in (remembered := _remembered(urls)):
+        return True
+    counts = _mostly_recorded(urls, options, QUICK_SHARDS, _size)
+    if counts is not None:
+        remembered[_reading(options)] = counts
+    return counts is not None
 
 
 def stream_counts(urls: Sequence[str], options: ReadOptions, by_reading: bool) -> NDArray[np.int64] | None:
     """The counts if all are recorded or, with `by_reading`, if the rest are few and small. Else None."""
-    counts = _mostly_recorded(urls, options, QUICK_SHARDS if by_reading else 0)
-    if counts is None:
-        return None
 
     def size(url: str) -> float:
         try:
@@ -55,8 +64,16 @@ def stream_counts(urls: Sequence[str], options: ReadOptions, by_reading: bool) -
         except ABSENT_REMOTELY:
             return 0  # it raises in its turn
 
-    quick = sum(in_threads(size, _unknown(counts, urls), REMOTE_THREADS)) <= QUICK_BYTES
-    return _completed(counts, urls, options) if quick else None
+    counts = _mostly_recorded(urls, options, QUICK_SHARDS if by_reading else 0, size)
+    return None if counts is None else _completed(counts, urls, options)
+
+
+def _remembered(urls: Sequence[str]) -> dict[object, Any]:
+    return urls.recorded if isinstance(urls, ShardList) else {}
+
+
+def _reading(options: ReadOptions) -> object:
+    return options.takes_all, options.require_end
 
 
 def _unknown(counts: NDArray[np.int64], urls: Sequence[str]) -> list[str]:
@@ -68,14 +85,24 @@ def _completed(counts: NDArray[np.int64], urls: Sequence[str], options: ReadOpti
     return counts
 
 
-def _mostly_recorded(urls: Sequence[str], options: ReadOptions, most_unknown: int) -> NDArray[np.int64] | None:
-    counts = []
-    for count in _recorded(urls, options, False):
-        counts.append(count)
-        most_unknown -= count == _UNKNOWN
-        if most_unknown < 0:
-            return None
-    return np.array(counts, np.int64)
+def _mostly_recorded(
+    urls: Sequence[str], options: ReadOptions, most_unknown: int, size: Callable[[str], float]
+) -> NDArray[np.int64] | None:
+    """The recorded counts, or None as soon as the other shards are too many or too large to scan."""
+    counts: list[int] = []
+
+    def unknown() -> Iterator[str]:
+        left = most_unknown
+        for url, count in zip(urls, _recorded(urls, options, False)):
+            if count == _UNKNOWN:
+                if (left := left - 1) < 0:
+                    return
+                yield url
+            counts.append(count)
+
+    sizes = in_threads(size, unknown(), REMOTE_THREADS) if any(map(is_remote, urls[:1])) else map(size, unknown())
+    quick = all(total <= QUICK_BYTES for total in itertools.accumulate(sizes))
+    return np.array(counts, np.int64) if quick and len(counts) == len(urls) else None
 
 
 def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterator[int]:
@@ -85,19 +112,18 @@ def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterato
     listed = urls.listed if isinstance(urls, ShardList) else {}
     population = Counter(url[: url.rfind("/") + 1] for url in urls)
     folders = {path: Folder(local_path(path), shards) for path, shards in population.items() if not is_remote(path)}
-    first_shards = {} if len(folders) == len(population) else {url[: url.rfind("/") + 1]: url for url in urls[::-1]}
-    remote_folders = {path: RemoteFolder(url, options.store) for path, url in first_shards.items()}
+    served = defaultdict(list)
+    for url in urls if len(folders) < len(population) else ():
+        if (url not in listed or listed[url].samples is None) and is_remote(url) and beside(url) is not None:
+            served[url[: url.rfind("/") + 1]].append(url)
+    surveys = in_threads(lambda shards: RemoteFolder(shards, options), served.values(), REMOTE_THREADS)
+    remote_folders = dict(zip(served, surveys))
 
     def remote_count(url: str) -> int | None:
         if url in listed and listed[url].samples is not None:
             return listed[url].samples
-        if beside(url) is None:
-            return None
-        folder = remote_folders[url[: url.rfind("/") + 1]]
-        declared = folder.listed_count(url)
-        # Where a listing has the count, only the folder's first shard is asked for a sidecar in vain.
-        count = sidecar_count(url, options) if declared is None or folder.is_indexed(options) else None
-        return count if count is not None else declared if declared is not None else folder.own_count(url)
+        folder = remote_folders.get(url[: url.rfind("/") + 1])
+        return None if folder is None or beside(url) is None else folder.count(url)
 
     def count_of(url: str) -> int:
         cut = url.rfind("/") + 1
@@ -108,7 +134,8 @@ def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterato
             count = None if exact else listed_count(listed[url]) if url in listed else folder.declared_count(name)
         return _UNKNOWN if count is None else count
 
-    return map(count_of, urls) if len(folders) == len(population) else in_threads(count_of, urls, REMOTE_THREADS)
+    waits = any(folder.asks_about_each_shard for folder in remote_folders.values())
+    return in_threads(count_of, urls, REMOTE_THREADS) if waits else map(count_of, urls)
 
 
 def _scanned(options: ReadOptions, url: str) -> int:

@@ -7,20 +7,22 @@ import json
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastshard.errors import redacted
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
 from fastshard.storage.files import local_path
+from fastshard.storage.folders import LIST_FROM
 from fastshard.storage.listings import Listed, as_count, load_json, read_wids
 from fastshard.storage.schemes import scheme_of
-from fastshard.storage.store import Store, beside
+from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote
 from fastshard.storage.urls import SIDECAR_SUFFIX
 
-_LIST_FROM = 32  # for fewer shards, asking about each file beats listing a folder that may be huge
+_STATS_SUFFIX = "_stats.json"
+_MOST_STATS_FROM_HUB = 1024  # a request for each must leave most of a quota to the shards
 
 
 def listed_count(entry: Listed) -> int | None:
@@ -54,16 +56,24 @@ def _timm(info: Any) -> Counts:
     return {name: n for split in splits for name, n in zip(split["filenames"], split["shard_lengths"], strict=True)}
 
 
+def _perhaps_timm(info: Any) -> Counts:
+    """Many tools write an info.json."""
+    splits = info.get("splits") if isinstance(info, dict) else None
+    if not isinstance(splits, dict):
+        return {}
+    return _timm({"splits": {name: s for name, s in splits.items() if isinstance(s, dict) and "filenames" in s}})
+
+
 def _img2dataset(stats: Any) -> Counts:
     return {"successes": stats["successes"]}
 
 
 def _stats_name(shard: str) -> str:
-    return f"{shard.removesuffix('.tar')}_stats.json"
+    return f"{shard.removesuffix('.tar')}{_STATS_SUFFIX}"
 
 
 _WIDS_LISTINGS = ("shardindex.json", "wids-meta.json")
-_LISTINGS = {"sizes.json": _open_clip, "_info.json": _timm}
+_LISTINGS = {"sizes.json": _open_clip, "_info.json": _timm, "info.json": _perhaps_timm}
 
 
 def _understood(name: str, read: Callable[[], Counts]) -> Counts:
@@ -89,7 +99,7 @@ class Folder:
         self._path = path
         self._names: set[str] | None = None
         self._tables: list[Counts] | None = None
-        if shards >= _LIST_FROM:
+        if shards >= LIST_FROM:
             try:
                 self._names = {name for name in os.listdir(path or ".") if name.endswith((SIDECAR_SUFFIX, ".json"))}
             except FileNotFoundError:
@@ -116,34 +126,46 @@ class Folder:
 
 
 class RemoteFolder:
-    """The folder of the shard `url`, for several threads. A failing server raises, so that ranks never differ."""
+    """The one folder of `shards`, for several threads. A failing server raises, so that ranks never differ."""
 
-    def __init__(self, url: str, store: Store) -> None:
-        self._url, self._store, self._lock = url, store, threading.Lock()
+    def __init__(self, shards: Sequence[str], options: ReadOptions) -> None:
+        self._url, self._options, self._lock = shards[0], options, threading.Lock()
         self._tables: list[Counts] | None = None
         self._indexed: bool | None = None
+        listing = options.store.survey(shards)
+        self._listed = listing is not None
+        self.asks_about_each_shard = listing is None or (
+            any(name.endswith(_STATS_SUFFIX) for name in listing.sizes)
+            and (listing.commit is None or len(shards) <= _MOST_STATS_FROM_HUB)
+        )
+
+    def count(self, url: str) -> int | None:
+        # Without a listing, where a manifest has the count, only the first shard is asked for a sidecar in vain.
+        asks = self._listed or self._declared(url) is None or self._is_indexed()
+        count = sidecar_count(url, self._options) if asks else None
+        count = self._declared(url) if count is None else count
+        if count is None and self.asks_about_each_shard:
+            return _look_up([self._load(_stats_name(_file_name(url)), _img2dataset)], "successes")
+        return count
 
     def _load(self, name: str, read: Callable[[Any], Counts]) -> Counts:
         if (url := beside(self._url, name)) is not None:
             with contextlib.suppress(*ABSENT_REMOTELY):
-                data = self._store.read(url)
+                data = self._options.store.read_manifest(url)
                 return _understood(url, lambda: read(json.loads(data)))
         return {}
 
-    def is_indexed(self, options: ReadOptions) -> bool:
+    def _is_indexed(self) -> bool:
         with self._lock:
             if self._indexed is None:
-                self._indexed = sidecar_count(self._url, options) is not None
+                self._indexed = sidecar_count(self._url, self._options) is not None
             return self._indexed
 
-    def listed_count(self, url: str) -> int | None:
+    def _declared(self, url: str) -> int | None:
         with self._lock:
             if self._tables is None:
                 self._tables = [self._load(name, read) for name, read in _LISTINGS.items()]
         return _look_up(self._tables, _file_name(url))
-
-    def own_count(self, url: str) -> int | None:
-        return _look_up([self._load(_stats_name(_file_name(url)), _img2dataset)], "successes")
 
 
 def _file_name(url: str) -> str:

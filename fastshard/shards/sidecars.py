@@ -85,11 +85,21 @@ def sidecar_table(fd: int, url: str, require_end: bool) -> Table | None:
 ABSENT_REMOTELY = (FileNotFoundError, PermissionError)
 
 
+def _samples_in(size: int | None) -> int | None:
+    """The rows of a sidecar of this size, if there can be one."""
+    rows, rest = divmod((size or 0) - HEADER_SIZE, 8 * (CHECKSUM + 1))
+    return rows if rows >= 0 and not rest else None
+
+
 def sidecar_count(url: str, options: ReadOptions) -> int | None:
     """A remote count is checked only when the shard is read. A failing server raises, so that ranks never differ."""
     if not is_remote(url):
         return _read_local(url, options.require_end, lambda _, header: header.samples)
     if (name := beside(url, suffix=SIDECAR_SUFFIX)) is not None:
+        if (known := options.store.listed(name)) is not None and not known.exists:
+            return None
+        if known is not None and (samples := _samples_in(known.size)) is not None:
+            return samples
         with _optional(name, ABSENT_REMOTELY, BadIndex):
             header = parse_header(options.store.read(name, 0, HEADER_SIZE))
             return header.samples if _vouches(header, options.require_end) else None

@@ -51,6 +51,10 @@ class Feed:
         self.size = size
         self.sized.set()
 
+    def wait_for_reader(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._wanted or self.closed)
+
     def share_with(self, download: Download) -> None:
         with self._changed:
             self._download = download

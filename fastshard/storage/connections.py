@@ -19,6 +19,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import numpy as np
 import urllib3
 
+from fastshard.storage.forks import note_thread
 from fastshard.storage.ranges import PIECE
 from fastshard.storage.retry import Cancel, per_process, without_queries
 
@@ -117,6 +118,7 @@ def _manager(address: SplitResult) -> urllib3.PoolManager:
 
 def send(method: str, address: SplitResult, cancel: Cancel, timeout: tuple[float, float], **options: Any) -> Any:
     """One request, with no retry or redirect. The body is left unread and is never decoded."""
+    note_thread()
     _sending.cancel = cancel
     try:
         return _manager(address).urlopen(
@@ -144,6 +146,7 @@ def release(response: Any) -> None:
 
 def hang_up() -> None:
     """Closes the idle connections. Closing their pools would fail the requests that other threads are starting."""
+    note_thread()
     _spare.clear()
     for manager in list(_managers().values()):
         for pool in filter(None, map(manager.pools.get, manager.pools.keys())):

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import functools
 import re
 import ssl
 import string
-import time
 from collections.abc import Iterator, Mapping
 from http.client import HTTPException
 from typing import Any
@@ -18,6 +16,7 @@ from urllib3 import HTTPHeaderDict, exceptions
 
 from fastshard.errors import redacted
 from fastshard.storage.connections import basic_auth, host_of, release, send
+from fastshard.storage.quotas import announced_wait, note_quotas
 from fastshard.storage.ranges import END, Body, Remote, Version
 from fastshard.storage.retry import (
     Cancel,
@@ -65,6 +64,8 @@ class HttpObject(Remote):
         span = re.fullmatch(r"bytes[ =](?:(\d+)-\d+|\*)/(?:(\d+)|\*)", response.headers.get("Content-Range", ""))
         size = int(span[2]) if span and span[2] else None
         if response.status == 416:  # any validators are the error page's
+            if start < (self.version.size or 0):
+                raise self.changed()
             return Body(Version(size), start, True, lambda size: b"")
         if not span or not span[1] or int(span[1]) > start:
             raise OSError(
@@ -90,6 +91,18 @@ class HttpObject(Remote):
             body.read(1)
             return body.version
 
+    def document(self, address: str) -> tuple[bytes, Mapping[str, str]]:
+        """The whole body and the headers of a small answer, through failures."""
+
+        def attempt() -> tuple[bytes, Mapping[str, str]]:
+            response, _ = self.ask("GET", {}, Cancel(), at=address)
+            try:
+                return b"".join(iter(lambda: self._read(response, 1 << 16), b"")), response.headers
+            finally:
+                release(response)
+
+        return retried(self.url, attempt)
+
     def ask(
         self,
         method: str,
@@ -110,12 +123,13 @@ class HttpObject(Remote):
                 sent.update({"Accept-Encoding": "identity", **headers})  # offsets count stored bytes
                 response = send(method, urlsplit(at), cancel, timeout, headers=sent, body=body)
             answered.add(origin_of(self._address))
+            note_quotas(origin_of(self.url), response.headers)
             if response.status < 300 or (response.status == 416 and "Range" in headers):
                 return response, at
             release(response)
             # After a 303 the client is to GET, which would report an upload as done.
             if not (location := response.get_redirect_location()) or (response.status == 303 and body is not None):
-                raise status_error(self.url, response.status, _retry_after(response))
+                raise status_error(self.url, response.status, announced_wait(response.status, response.headers))
             at = urljoin(at, quote(location, string.punctuation, "latin-1"))  # http.client reads UTF-8 as that
             if not at.lower().startswith(("http://", "https://")):
                 break
@@ -157,14 +171,6 @@ def _length(response: Any) -> int | None:
 def _version(response: Any, size: int | None) -> Version:
     tag = response.headers.get("ETag", "").removeprefix("W/")
     return Version.of(size, tag, response.headers.get("Last-Modified"))
-
-
-def _retry_after(response: Any) -> float:
-    value = response.headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return float(value)
-    date = email.utils.parsedate_tz(value)
-    return email.utils.mktime_tz(date) - time.time() if date else 0.0
 
 
 def request(

@@ -8,6 +8,7 @@ import random
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from fastshard.errors import redacted
 
 RETRY_SECONDS = 90.0  # without progress; outlasts a server's restart or a spell of throttling
 UNREACHABLE_SECONDS = 2.0  # a host that has never answered is more likely misspelt than restarting
+QUOTA_SECONDS = 3600.0  # of waiting for a quota, as long as the server says when it is renewed
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
 _jitter = random.SystemRandom()  # leaves the seeded generator alone
 answered: set[str] = set()  # the hosts and buckets that this process has reached, by `origin_of`
@@ -29,6 +31,14 @@ class Transient(OSError):
 
 class Unreachable(Transient):
     """There is no such host, or it has refused every connection so far."""
+
+
+class Throttled(Transient):
+    """A quota is used up, and the server has said that it is renewed in `pause` seconds."""
+
+
+class GaveUp(OSError):
+    """A failure that may pass has lasted too long."""
 
 
 class Cancelled(Exception):
@@ -78,10 +88,12 @@ class Backoff:
         self.reset()
 
     def reset(self) -> None:
-        self._failures, self._since = 0, 0.0
+        self._failures, self._since, self._throttled = 0, 0.0, 0.0
 
     def wait(self, error: Transient) -> None:
         """Pauses before the next attempt, or raises if there is to be none."""
+        if isinstance(error, Throttled):
+            return self._wait_for_quota(error)
         if not self._failures:
             self._since = time.monotonic()
         spent = time.monotonic() - self._since
@@ -89,11 +101,23 @@ class Backoff:
         pause = min(FIRST_PAUSE * 2 ** min(self._failures, 20), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
         self._failures += 1
         if left <= 0 and self._failures > 1:
-            raise OSError(
+            raise GaveUp(
                 f"{redacted(self._url)}: {error}; gave up after {self._failures} attempts in {spent:.0f} s. "
                 "Check the address, the network and the server."
             )
         self._cancel.sleep(min(max(pause, error.pause), left))
+
+    def _wait_for_quota(self, error: Throttled) -> None:
+        self._failures, self._throttled = 0, self._throttled + error.pause
+        if self._throttled > QUOTA_SECONDS:
+            raise GaveUp(
+                f"{redacted(self._url)}: {error}, and its waits add up to {self._throttled:,.0f} s. "
+                "Try later, or with an account that has a higher limit."
+            )
+        if error.pause > LONGEST_PAUSE:  # one text for each host, so that Python shows it once
+            message = f"{redacted(origin_of(self._url) + '/')} limits requests, so reading waits until it allows more"
+            warnings.warn(f"{message}. A token may raise the limit.", RuntimeWarning, stacklevel=1)
+        self._cancel.sleep(error.pause)
 
 
 def origin_of(url: str) -> str:
@@ -129,12 +153,13 @@ def without_queries(text: object) -> str:
     return re.sub(r"\?[^\s'\"]+", "?...", redacted(text))
 
 
-def status_error(url: str, status: int, pause: float = 0.0) -> OSError:
+def status_error(url: str, status: int, pause: float = 0.0, said: str = "") -> OSError:
+    """`pause` is the wait that the server asked for, and `said` its own words."""
     from http.client import responses
 
-    answer = f"the server answered {status} {responses.get(status, '')}".rstrip()
+    answer = f"the server answered {status} {responses.get(status, '')}".rstrip() + f" ({said})" * bool(said)
     if status in (408, 425, 429) or (status >= 500 and status not in (501, 505)):
-        error = Transient(answer)
+        error = (Throttled if status == 429 and pause > 0 else Transient)(answer)
         error.pause = pause
         return error
     if status in (404, 410):

@@ -9,7 +9,7 @@ import importlib
 import io
 import os
 import stat
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import IO, Any
 
 from fastshard.errors import redacted
@@ -18,17 +18,23 @@ from fastshard.storage.ahead import Feed, Pieces, RawFile, Stream
 from fastshard.storage.cache import Cache, Copy
 from fastshard.storage.compression import decompressed
 from fastshard.storage.download import Download, crew
+from fastshard.storage.drivers import driver_of
 from fastshard.storage.files import local_path
+from fastshard.storage.folders import Folders, Known, Listing
+from fastshard.storage.hub import file_request
 from fastshard.storage.local import file_range, read_local, read_sequential
+from fastshard.storage.objects import open_object
+from fastshard.storage.quotas import is_scarce
 from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
-from fastshard.storage.retry import Cancel, retried
+from fastshard.storage.retry import Cancel, origin_of, retried
 from fastshard.storage.schemes import beside, has_ranges, is_http, is_remote, is_served, scheme_of
+from fastshard.storage.shared import fetched_once
 
 __all__ = ["Store", "Stream", "beside", "has_ranges"]
 
 
 class Store:
-    """Where shards come from: credentials and the cache. It holds no connection, so it may be pickled and forked."""
+    """Where shards come from: credentials, listings and the cache. With no connection, it may be pickled and forked."""
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class Store:
             raise ValueError("headers go one level down: storage_options={'headers': {'Authorization': ...}}")
         self.storage_options = dict(storage_options or {})
         self._cache = None if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size)
+        self._folders = Folders()
         self._secure_mode = Carrier()  # every dataset has a store
 
     def __repr__(self) -> str:
@@ -51,11 +58,19 @@ class Store:
 
     def load_driver(self, url: str) -> None:
         """Imports what reads `url`, so that the processes forked for each epoch need not. It contacts nobody."""
-        if is_http(url):
+        if is_http(url) or scheme_of(url) == "hf":
             importlib.import_module("fastshard.storage.http")
-        elif is_served(url):
+        if is_served(url) and not is_http(url):
             with contextlib.suppress(ImportError, ValueError):  # reading reports them
-                importlib.import_module("fsspec").get_filesystem_class(scheme_of(url))
+                driver_of(url)
+
+    def survey(self, shards: Sequence[str]) -> Listing | None:
+        """Lists the one folder of these shards if that pays, so that its files need not be asked about one by one."""
+        return self._folders.survey(shards, self.storage_options)
+
+    def listed(self, url: str) -> Known | None:
+        """What a listing says about `url`. A folder on the Hub is listed now; any other must have been surveyed."""
+        return self._folders.about(url, self.storage_options)
 
     def open_shard(self, url: str, start: int = 0, stop: int | None = None, ahead: int = 64 << 20) -> Stream:
         """Starts to fetch and decompress a shard. After the first `read` it stays up to `ahead` bytes ahead."""
@@ -78,15 +93,27 @@ class Store:
 
     def read_companion(self, url: str, shard: str) -> bytes:
         """A small file that belongs to `shard`. It is cached with it, and a cached shard never waits for it."""
-        if (cache := self._cache_for(shard)) is None:
-            return self.read(url)
-        if cache.has(shard) and not cache.has(url):
+        cache = self._cache_for(shard)
+        if cache is None or not cache.has(shard):
+            if (known := self.listed(url)) is not None and not known.exists:
+                raise FileNotFoundError(redacted(url))
+        elif not cache.has(url):
             try:
                 _open_remote(url, self.storage_options).stat(Cancel(), quick=True)
             except OSError:
                 raise FileNotFoundError(redacted(url)) from None
+        if cache is None:
+            return self.read(url)
         with self.open_raw(url) as file:
             return file.read()
+
+    def read_manifest(self, url: str) -> bytes:
+        """A small file that every rank reads. From the Hub it is fetched once for each commit and machine."""
+        if (known := self.listed(url)) is not None and not known.exists:
+            raise FileNotFoundError(redacted(url))
+        if known is None or known.commit is None:
+            return self.read(url)
+        return fetched_once(f"{url} {known.commit}", functools.partial(self.read, url))
 
     def size(self, url: str) -> int | None:
         """The stored size, if it can be known without reading."""
@@ -98,6 +125,8 @@ class Store:
         if copy := self._good_copy(url, Cancel()):
             with copy.file:
                 return copy.version.size  # what the server declared, so that all ranks get one answer
+        if (known := self.listed(url)) is not None and known.size is not None:
+            return known.size
         remote = self._remote(url)
         return retried(url, lambda: remote.stat(Cancel())).size
 
@@ -160,6 +189,9 @@ class Store:
                 feed.report_size(copy.size if has_ranges(url) else None)
                 yield from file_range(copy.file.fileno(), start, min(stop, copy.size))
             return
+        if is_scarce(origin_of(url)) and (known := self.listed(url)) is not None and known.size is not None:
+            feed.report_size(known.size)
+            feed.wait_for_reader()
         if has_ranges(url):
             remote = self._remote(url, feed.cancel)
             download = Download(remote, start, stop, feed.cancel)
@@ -172,13 +204,11 @@ class Store:
 
 
 def _open_remote(url: str, storage_options: Mapping[str, Any]) -> Remote:
-    if is_http(url):
-        from fastshard.storage.http import HttpObject
+    if not is_http(url) and scheme_of(url) != "hf":
+        return open_object(url, storage_options)
+    from fastshard.storage.http import HttpObject
 
-        return HttpObject(url, storage_options)
-    from fastshard.storage.objects import open_object
-
-    return open_object(url, storage_options)
+    return HttpObject(url, storage_options) if is_http(url) else HttpObject(url, *file_request(url, storage_options))
 
 
 def _check_ranges(url: str) -> None:

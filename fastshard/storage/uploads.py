@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from fastshard.errors import redacted, without_secrets
 from fastshard.storage.closing import ClosesOrAborts
+from fastshard.storage.drivers import filesystem
 from fastshard.storage.files import local_path
 from fastshard.storage.pipes import check_command
 from fastshard.storage.publish import PendingFile
@@ -98,7 +99,7 @@ class RemoteUpload(Upload):
         if scheme_of(url) == "pipe":
             check_command(url)
         if self._send is _put_object:
-            _filesystem(url, storage_options)  # a missing package shows now, not after a whole shard
+            filesystem(url, storage_options)  # a missing package shows now, not after a whole shard
         super().__init__(redacted(url), tempfile.TemporaryFile(buffering=_BUFFER_SIZE))  # noqa: SIM115
 
     def local_copy(self) -> str:
@@ -128,7 +129,7 @@ def remove(url: str, storage_options: Options = None) -> None:
         if send is _put_http:
             _request("DELETE", url, storage_options)
         elif send is _put_object:
-            files, path = _filesystem(url, storage_options)
+            files, path = filesystem(url, storage_options)
             files.invalidate_cache(path)
             if files.exists(path):  # a versioned bucket records even the deletion of nothing
                 files.rm_file(path)
@@ -165,7 +166,7 @@ def _put_http(url: str, options: Options, source: IO[bytes]) -> None:
 
 
 def _put_object(url: str, options: Options, source: IO[bytes]) -> None:
-    files, path = _filesystem(url, options)
+    files, path = filesystem(url, options)
     if scheme_of(url) in _ATOMIC_SCHEMES:
         files.put_file(_path_of(source), path)
         return
@@ -191,9 +192,3 @@ def _request(method: str, url: str, options: Options, **content: Any) -> None:
     from fastshard.storage.http import request
 
     request(method, url, options, **content)
-
-
-def _filesystem(url: str, options: Options) -> tuple[Any, str]:
-    from fastshard.storage.objects import filesystem
-
-    return filesystem(url, options)

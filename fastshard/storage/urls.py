@@ -15,6 +15,7 @@ import braceexpand
 
 from fastshard.errors import redacted
 from fastshard.storage.files import local_path
+from fastshard.storage.folders import find
 from fastshard.storage.listings import Listed, load_json, parse_json, read_wids
 from fastshard.storage.schemes import is_http, is_served, scheme_of
 from fastshard.storage.store import Store
@@ -37,6 +38,7 @@ class ShardList(list[str]):
     def __init__(self) -> None:
         super().__init__()
         self.listed: dict[str, Listed] = {}
+        self.recorded: dict[object, Any] = {}  # counts that were read for `len()`, by how the shards are read
 
 
 def is_companion(url: str) -> bool:
@@ -152,8 +154,6 @@ def _variable(match: re.Match[str]) -> str:
 
 
 def _match_objects(name: str, storage_options: Options, probe: bool) -> list[str]:
-    from fastshard.storage.objects import find
-
     if re.search(r"\?\w+=", name):  # a query, such as S3's versionId
         return [name]
     if glob.has_magic(name):

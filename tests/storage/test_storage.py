@@ -3,6 +3,7 @@
 import base64
 import gc
 import gzip
+import importlib
 import json
 import logging
 import multiprocessing
@@ -10,7 +11,6 @@ import os
 import pickle
 import random
 import shutil
-import ssl
 import subprocess
 import sys
 import threading
@@ -257,11 +257,7 @@ def test_proxy_variables(faulty, nginx, monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl: apt-get install openssl")
 def test_https_checks_the_certificate(faulty, tmp_path):
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context, certificate = servers.clouds.certify(tmp_path)
     faulty.finish_request = lambda plain, peer: serve(context.wrap_socket(plain, server_side=True), peer)
     faulty.handle_error = lambda *details: None
 
@@ -372,19 +368,31 @@ def test_s3_refusals_and_missing_packages(s3, faulty, monkeypatch):
     with pytest.raises(PermissionError, match="storage_options"):
         Store(s3.options | {"endpoint_url": faulty.url}).read("s3://bucket/a.tar")
     monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.delitem(importlib.import_module("fsspec.registry")._registry, "gs", raising=False)
     with pytest.raises(ImportError, match="pip install gcsfs"):
-        Store().read("gs://bucket/a.tar")
+        Store({"endpoint_url": faulty.url, "token": "anon"}).read("gs://bucket/a.tar")
 
 
-def test_the_hub_is_read_over_http(faulty):
-    pytest.importorskip("huggingface_hub")
-    for name, data in {"api/datasets/o/n": b'{"id": "o/n"}', "datasets/o/n/resolve/main/a.tar": DATA}.items():
-        (faulty.root / name).parent.mkdir(parents=True)
-        put(faulty, data, name)
-    faulty.always = {"auth": "Bearer dummy"}
-    code = f"fastshard.gopen('hf://datasets/o/n/a.tar', storage_options={ {'endpoint': faulty.url, 'token': 'dummy'} })"
-    quiet = {"HF_ENDPOINT": faulty.url, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
-    assert run(f"{code}.read()", env=os.environ | quiet) == DATA
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("datasets/o/n/a b.tar", "datasets/o/n/resolve/main/a b.tar"),
+        ("o/n@v1/d/a.tar", "o/n/resolve/v1/d/a.tar"),
+        ("datasets/o/n@refs/pr/3/a.tar", "datasets/o/n/resolve/refs/pr/3/a.tar"),
+        ("spaces/o/n@a%2Fb/a.tar", "spaces/o/n/resolve/a/b/a.tar"),
+        ("buckets/o/n/a.tar", "buckets/o/n/resolve/a.tar"),
+    ],
+)
+def test_the_hub_is_read_over_http_at_the_addresses_of_its_own_client(faulty, name, path):
+    hub = pytest.importorskip("huggingface_hub")
+    (faulty.root / path).parent.mkdir(parents=True)
+    put(faulty, b"data", path)
+    faulty.always, options = {"auth": "Bearer dummy"}, {"endpoint": faulty.url, "token": "dummy"}
+    assert Store(options).read(f"hf://{name}") == b"data"
+    theirs = hub.HfFileSystem(**options, skip_instance_cache=True)
+    theirs._repo_and_revision_exist = theirs._bucket_exists = lambda *asked: (True, None)
+    theirs.isdir = lambda path: False
+    assert [faulty.url + request.path for request in faulty.requests()] == [theirs.url(name)]
 
 
 def test_a_remote_listing_names_nothing_local(faulty):
