@@ -6,6 +6,7 @@ They follow the services' documents, far enough for the real client libraries. T
 import json
 import math
 import re
+import socket
 import ssl
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import time
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -37,6 +38,7 @@ class Cloud(ThreadingHTTPServer):
     """Serves `files`, by name, as the folder `url`, which `options` reach. `requests` counts them by kind."""
 
     request_queue_size = 1024
+    daemon_threads = False  # so that closing waits for them
     url: str
     options: dict[str, object]
 
@@ -48,10 +50,21 @@ class Cloud(ThreadingHTTPServer):
         self.may_list = True
         self.requests: Counter[str] = Counter()
         self.lock = threading.Lock()
+        self._connections: set[socket.socket] = set()
 
     def finish_request(self, request, client_address) -> None:
         with self._tls.wrap_socket(request, server_side=True) if self._tls else request as connection:
-            super().finish_request(connection, client_address)
+            self._connections.add(connection)
+            try:
+                super().finish_request(connection, client_address)
+            finally:
+                self._connections.remove(connection)
+
+    def server_close(self) -> None:
+        for connection in self._connections.copy():  # clients keep them open
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().server_close()
 
     def handle_error(self, request, client_address) -> None:
         if not isinstance(sys.exc_info()[1], OSError):  # a client may leave at any time
@@ -233,6 +246,7 @@ class Hub(Cloud):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    timeout = 20
     server: Cloud
 
     def log_message(self, *arguments: object) -> None:

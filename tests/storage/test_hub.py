@@ -1,5 +1,6 @@
 """The Hub's quotas, against a mock that enforces them."""
 
+import gc
 import json
 import multiprocessing
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from servers import clouds
 from shardlib import make_shards
+from test_storage import our_threads, until
 
 import fastshard
 from fastshard.storage import quotas, retry
@@ -21,6 +23,8 @@ def hub(tmp_path, monkeypatch):
     with clouds.running("hf") as server:
         monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
         yield server
+        gc.collect()  # of epochs that were left early
+        until(lambda: not our_threads())
 
 
 @pytest.fixture

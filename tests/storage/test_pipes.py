@@ -139,10 +139,10 @@ def test_a_command_that_stops_reading_fails_the_write(command, message):
 
 def test_no_descriptor_or_child_is_left():
     gc.collect()
-    before = set(os.listdir("/proc/self/fd")), psutil.Process().children()
+    descriptors, children = set(os.listdir("/proc/self/fd")), psutil.Process().children()
     with Pipe("pipe:yes") as early, Pipe("pipe:true") as whole, Pipe("pipe:cat", "wb"):
         assert (early.read(2), whole.read()) == (b"y\n", b"")
-    assert (set(os.listdir("/proc/self/fd")), psutil.Process().children()) == before
+    assert set(os.listdir("/proc/self/fd")) <= descriptors and psutil.Process().children() == children
 
 
 def test_webdatasets_arguments():
