@@ -110,7 +110,7 @@ def _machine() -> dict[str, Any]:
     import PIL
     import torch
 
-    from fastshard.packing.tasks import core_count
+    from fastshard.shards.indexing import core_count
     from fastshard.vision.run import instruction_sets
 
     return {

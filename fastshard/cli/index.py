@@ -13,13 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser)
     parser.add_argument("--missing", action="store_true", help="keep the indexes that are fresh")
     parser.add_argument("--force", action="store_true", help="also replace a fresh index whose checksums differ")
-    parser.add_argument("--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: 8)")
+    parser.add_argument(
+        "--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: one a core, at least 8)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from fastshard.shards.indexing import index_shard
+    from fastshard.shards.indexing import index_shard, reading_threads
     from fastshard.shards.sidecars import stream_index
-    from fastshard.shards.threads import SCAN_THREADS, in_threads
+    from fastshard.shards.threads import in_threads
 
     urls, options = named_shards(args)
 
@@ -33,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
     results = []
     with progress(len(urls), "shard", "indexing") as bar:
-        for result in in_threads(index, urls, args.jobs or SCAN_THREADS):
+        for result in in_threads(index, urls, args.jobs or reading_threads()):
             results.append(result)
             if "error" in result and not args.json:
                 bar.clear()

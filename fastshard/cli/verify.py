@@ -11,7 +11,7 @@ import os
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -30,12 +30,12 @@ _current = threading.local()  # `checked` is the shard that this thread is readi
 
 @dataclass
 class Checked:
-    """What one shard holds. Its keys are kept as hashes, and compressed for naming the few that repeat."""
+    """What one shard holds. Its keys are kept as hashes. `keys_at` names the few that repeat, by their places."""
 
     url: str
     indexed: bool = False
     hashes: Any = None
-    packed_keys: bytes = b""
+    keys_at: Callable[[list[int]], list[str]] = field(init=False)
     undecoded: set[str] = field(default_factory=set)
     problems: dict[str, Problem] = field(default_factory=dict)  # by message, since two passes can meet one flaw
 
@@ -52,11 +52,14 @@ def _problem(url: str, message: str, **where: Any) -> Problem:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser)
     parser.add_argument("--decode", action="store_true", help="also decode every field; no code from a shard is run")
-    parser.add_argument("--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: 8)")
+    parser.add_argument(
+        "--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: one a core, at least 8)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    from fastshard.shards.threads import SCAN_THREADS, in_threads
+    from fastshard.shards.indexing import reading_threads
+    from fastshard.shards.threads import in_threads
 
     urls, options = named_shards(args)
     check = functools.partial(_check, options=options, decoder=_decoder() if args.decode else None)
@@ -70,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
             print(printable(problem["message"]))
 
     with _bad_indexes_noted(), progress(len(urls), "shard", "verifying") as bar:
-        for shard in in_threads(check, urls, args.jobs or SCAN_THREADS):
+        for shard in in_threads(check, urls, args.jobs or reading_threads()):
             shards.append(shard)
             for problem in shard.problems.values():
                 report(problem)
@@ -119,10 +122,12 @@ def _bad_indexes_noted() -> Iterator[None]:
 def _check(url: str, options: ReadOptions, decoder: Decoder | None) -> Checked:
     import numpy as np
 
+    from fastshard.shards._samples import key_hash
+
     checked = _current.checked = Checked(url)
     keys = []
     try:
-        for item in _items(checked, options):
+        for item in _items(checked, options, decoder is not None):
             if isinstance(item, Exception):
                 checked.note(item)
                 continue
@@ -131,16 +136,33 @@ def _check(url: str, options: ReadOptions, decoder: Decoder | None) -> Checked:
                 _decode(item, decoder, checked)
     except (ValueError, OSError) as error:
         checked.note(error)
-    checked.hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
-    checked.packed_keys = zlib.compress(json.dumps(keys).encode(), 1)
+    if checked.hashes is None:
+        checked.hashes = np.fromiter(map(key_hash, keys), np.int64, len(keys))
+        checked.keys_at = functools.partial(_unpacked_keys, zlib.compress(json.dumps(keys).encode(), 1))
     return checked
 
 
-def _items(checked: Checked, options: ReadOptions) -> Items:
-    """Walks a local shard's headers whatever is recorded of it. An index also leads past a damaged header."""
+def _unpacked_keys(packed: bytes, places: list[int]) -> list[str]:
+    keys = json.loads(zlib.decompress(packed))
+    return [keys[place] for place in places]
+
+
+def _read_keys(url: str, options: ReadOptions, places: list[int]) -> list[str]:
+    from fastshard.shards.scan import scan_shard
+
+    samples = read_rows(url, options, scan_shard(url, options), places)
+    return [sample["__key__"] for sample in samples if not isinstance(sample, Exception)]
+
+
+def _items(checked: Checked, options: ReadOptions, wanted: bool) -> Items:
+    """Walks a local shard's headers whatever is recorded of it. An index also leads past a damaged header.
+
+    A sound shard's samples are not built, unless they are `wanted`.
+    """
     import numpy as np
 
-    from fastshard.shards.indexfile import CHECKSUM, mismatch
+    from fastshard.shards.indexfile import CHECKSUM, KEY_HASH, mismatch
+    from fastshard.shards.indexing import summed_scan
     from fastshard.shards.scan import Scan, scan_headers
     from fastshard.shards.sidecars import sidecar_table, stream_index
     from fastshard.storage.files import local_path
@@ -151,14 +173,18 @@ def _items(checked: Checked, options: ReadOptions) -> Items:
         checked.indexed = stream_index(url, options)[0] is not None
         return read_samples(url, options)
     with open(local_path(url), "rb") as file:
-        scan = scan_headers(file.fileno(), url, options)
+        scan = (scan_headers if wanted else summed_scan)(file.fileno(), url, options)
         table = sidecar_table(file.fileno(), url, options.require_end)
+    checked.indexed = table is not None
+    if scan.table.shape[1] > CHECKSUM and (table is None or np.array_equal(scan.table, table)):
+        checked.hashes = scan.table[:, KEY_HASH].copy()
+        checked.keys_at = functools.partial(_read_keys, url, options)
+        return iter(())
     if table is None:
         return read_rows(url, options, scan)
-    checked.indexed = True
     if scan.first_damage is not None:
         checked.note(scan.first_damage)
-    elif not np.array_equal(scan.table, table[:, :CHECKSUM]):
+    elif not np.array_equal(scan.table[:, :CHECKSUM], table[:, :CHECKSUM]):
         checked.note(mismatch(url))
     return read_rows(url, options, Scan(table, scan.stamp))
 
@@ -203,9 +229,8 @@ def _repeated_keys(shards: Sequence[Checked]) -> Iterator[Problem]:
     for shard in shards if len(repeated) else ():
         nearest = repeated.take(repeated.searchsorted(shard.hashes), mode="clip")
         if len(rows := np.flatnonzero(nearest == shard.hashes)):
-            keys = json.loads(zlib.decompress(shard.packed_keys))
-            for row in rows.tolist():
-                places[keys[row]].append(shard.url)
+            for key in shard.keys_at(rows.tolist()):
+                places[key].append(shard.url)
     for key, urls in places.items():
         if len(urls) > 1:  # else two keys only shared a hash
             names = ", ".join(map(redacted, dict.fromkeys(urls)))

@@ -84,7 +84,7 @@ def split_name(str name):
     return decode_name(data, size), decode_name(data + size + 1, len(raw) - size - 1)
 
 
-cdef inline uint64_t hashed(const char* data, Py_ssize_t size, unsigned char fold) noexcept nogil:
+cdef uint64_t hashed(const char* data, Py_ssize_t size, unsigned char fold) noexcept nogil:
     cdef uint64_t value = 0xcbf29ce484222325ULL
     cdef Py_ssize_t i
     for i in range(size):

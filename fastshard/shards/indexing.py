@@ -8,7 +8,6 @@ import io
 import os
 import shutil
 import tempfile
-from array import array
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from fastshard.errors import ShardError, redacted
-from fastshard.shards._samples import SampleReader, checksum
+from fastshard.shards._checksums import SummingParser
+from fastshard.shards._samples import SampleReader, checksum, find_samples
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import (
@@ -33,7 +33,7 @@ from fastshard.shards.indexfile import (
 from fastshard.shards.remote import decompressed_copy
 from fastshard.shards.scan import Scan, scan_headers
 from fastshard.shards.sidecars import ABSENT_REMOTELY, TAIL, probe, sidecar_path
-from fastshard.shards.threads import in_threads
+from fastshard.shards.threads import SCAN_THREADS, in_threads
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import Store, beside
@@ -56,7 +56,16 @@ def build_index(
     unless `force` says to replace them. `require_end=False` accepts shards without tar's end marker.
     """
     index = functools.partial(index_shard, require_end=require_end, storage_options=storage_options, force=force)
-    return sum(in_threads(index, expand_urls(urls, storage_options)))
+    return sum(in_threads(index, expand_urls(urls, storage_options), reading_threads()))
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def reading_threads() -> int:
+    """For reading many shards whole: one for each core, and enough to hide a slow disk."""
+    return max(SCAN_THREADS, core_count())
 
 
 def index_shard(
@@ -64,10 +73,9 @@ def index_shard(
 ) -> int:
     if not is_remote(url):
         index = index_bytes(url, require_end)
-        if not force:
-            _compare(url, index, sidecar_path(url), Store(storage_options))
-        with PendingFile(sidecar_path(url)) as file:
-            file.write(index)
+        if force or _is_due(url, index, sidecar_path(url), Store(storage_options)):
+            with PendingFile(sidecar_path(url)) as file:
+                file.write(index)
     elif (name := beside(url, suffix=SIDECAR_SUFFIX)) is None:
         raise ValueError(f"there is no place for an index beside {redacted(url)}; give its path or its unsigned URL")
     else:
@@ -75,20 +83,24 @@ def index_shard(
             shutil.copyfileobj(source, copy, 1 << 20)
             copy.flush()
             index = _index_as(url, copy.fileno(), require_end)
-        if not force:
-            _compare(url, index, name, Store(storage_options))
-        with open_upload(name, storage_options) as upload:
-            upload.write(index)
+        if force or _is_due(url, index, name, Store(storage_options)):
+            with open_upload(name, storage_options) as upload:
+                upload.write(index)
     return parse_header(index).samples
 
 
-def _compare(url: str, index: bytes, sidecar: str, store: Store) -> None:
-    """Raises if a sidecar that readers take for fresh has other checksums. It is the only evidence of the damage."""
+def _is_due(url: str, index: bytes, sidecar: str, store: Store) -> bool:
+    """Whether `index` differs from the sidecar.
+
+    Raises if a sidecar that readers take for fresh has other checksums. It is the only evidence of the damage.
+    """
     try:
-        old = read_header(file := io.BytesIO(store.read(sidecar)))
+        if (stored := store.read(sidecar)) == index:
+            return False
+        old = read_header(file := io.BytesIO(stored))
         recorded = read_table(file, old)
     except (BadIndex, *ABSENT_REMOTELY):
-        return
+        return True
     new = read_header(file := io.BytesIO(index))
     fresh = old.shard_size == new.shard_size and (is_remote(url) or old.probe == new.probe)
     if fresh and old.columns > CHECKSUM:
@@ -100,6 +112,7 @@ def _compare(url: str, index: bytes, sidecar: str, store: Store) -> None:
                 "the shard does not match the checksums in its index, which was kept; 'fastshard verify' names the "
                 "samples. Copy the shard again or, if it was rewritten on purpose, pass force=True.",
             )
+    return True
 
 
 def _index_as(url: str, fd: int, require_end: bool) -> bytes:
@@ -119,20 +132,32 @@ def index_bytes(path: str, require_end: bool = True, checksums: Sequence[int] = 
         fd, stamp, size = shard.fileno(), stamp_of(shard.fileno()), os.fstat(shard.fileno()).st_size
         compressed = is_stream(path)
         archive = opened.enter_context(decompressed_copy(path, options)).fileno() if compressed else fd
-        scan = scan_headers(archive, path, options)
+        scan = scan_headers(archive, path, options) if len(checksums) else summed_scan(archive, path, options)
         if scan.first_damage is not None:
             raise scan.first_damage
-        if len(checksums) != len(scan.table):  # also when readers merge samples that were written apart
+        if scan.table.shape[1] > CHECKSUM:
+            table = scan.table
+        elif len(checksums) == len(scan.table):
+            table = np.column_stack([scan.table, np.asarray(checksums, np.int64)])
+        else:  # also when readers merge samples that were written apart
             shards = opened.enter_context(contextlib.closing(OpenShards([path], options, lambda _: os.dup(archive))))
             reader = SampleReader(shards, SimpleNamespace(), None)
             reader.start(scan.references(0).tobytes())
-            checksums = array("q", map(checksum, reader))
-        table = np.column_stack([scan.table, np.asarray(checksums, np.int64)])
+            table = np.column_stack([scan.table, np.fromiter(map(checksum, reader), np.int64)])
         landmarks = (0, 0, max(0, size - TAIL)) if compressed else _landmarks(fd, path, scan)
         if stamp_of(fd) != stamp:
             raise ShardError(path, 0, "the shard changed while it was being indexed. Index it again.")
         header = Header(require_end, compressed, table.shape[1], len(table), size, *landmarks)
         return pack_index(header._replace(probe=probe(fd, header)), table)
+
+
+def summed_scan(fd: int, url: str, options: ReadOptions) -> Scan:
+    """With each sample's checksum, from one pass without the GIL, unless the shard is irregular or damaged."""
+    stamp, parser = stamp_of(fd), SummingParser(fd, url, options.require_end)
+    with contextlib.suppress(ShardError):
+        if (table := find_samples(parser)) is not None:
+            return Scan(np.column_stack([table, parser.checksums()]), stamp)
+    return scan_headers(fd, url, options)
 
 
 def _landmarks(fd: int, path: str, scan: Scan) -> tuple[int, int, int]:
