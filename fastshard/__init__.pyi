@@ -79,6 +79,7 @@ from .codecs import (
 from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
 from .loader.dataloader import DataLoader as DataLoader
 from .loader.webloader import WebLoader as WebLoader
+from .packing.choices import AmbiguousSourceError as AmbiguousSourceError
 from .packing.packer import pack as pack
 from .pipeline.combining import (
     FluidWrapper as FluidWrapper,

@@ -7,154 +7,135 @@ is whole. Every file there appears only when complete, and every step of publish
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
-import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from fastshard.packing.places import Place
 from fastshard.shards.indexing import index_shard
-from fastshard.storage.publish import PendingFile
+from fastshard.shards.threads import in_threads
+from fastshard.storage.store import Store
 from fastshard.storage.urls import CLASSES, MANIFEST, SHARD_SUFFIXES, SIDECAR_SUFFIX
 
 WORK = ".fastshard-pack"
+_PLAN = "plan.json"
 _OUR_SHARD = re.compile(r"shard-([0-9]{5}|[1-9][0-9]{5,})\.tar")  # exactly what shard_name gives
 
 
 def is_packed(folder: str) -> bool:
-    """Whether a folder holds a result of ours, finished or not."""
-    return os.path.isdir(f"{folder}/{WORK}") or (
-        os.path.isfile(path := f"{folder}/{MANIFEST}") and os.access(path, os.R_OK) and "plan" in recall(path)
-    )
+    """Whether a local folder holds a result of ours, finished or not."""
+    if os.path.isdir(f"{folder}/{WORK}"):
+        return True
+    readable = os.path.isfile(path := f"{folder}/{MANIFEST}") and os.access(path, os.R_OK)
+    return readable and "plan" in Place(folder, Store()).recall(MANIFEST)
 
 
 def shard_name(number: int) -> str:
     return f"shard-{number:05d}.tar"
 
 
-def save(path: str | Path, value: object) -> None:
-    with PendingFile(path) as file:
-        file.write(json.dumps(value, indent=1).encode() + b"\n")
-
-
-def recall(path: str | Path) -> dict[str, Any]:
-    """What `save` wrote, or nothing."""
-    try:
-        value = json.loads(Path(path).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 class Destination:
     """`plan` holds the settings and a digest of the source, which together decide every byte of the result."""
 
-    def __init__(self, folder: str, plan: dict[str, Any]) -> None:
-        self.folder, self.work, self._plan = Path(folder), Path(folder, WORK), plan
+    def __init__(self, folder: Place, plan: dict[str, Any]) -> None:
+        self.folder, self.work, self.plan = folder, folder / WORK, plan
 
     @contextlib.contextmanager
     def claimed(self, overwrite: bool) -> Iterator[dict[str, Any]]:
         """Keeps other processes out. Gives the manifest if all shards are written, and publishes on success."""
-        self.work.mkdir(parents=True, exist_ok=True)
-        # Unlike flock, this lock is not inherited by the workers that an executor forks.
-        with open(self.work / "lock", "wb") as lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # some network file systems have no locks
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise OSError(f"another process is packing into {self.folder}; wait for it to end") from None
+        with self.work.locked():
             try:
                 yield self._begin(overwrite)
                 self._publish()
             finally:
-                if not (self.work / "plan.json").exists():
-                    shutil.rmtree(self.work, ignore_errors=True)  # NFS keeps the open lock under another name
+                if _PLAN not in self.work.sizes():
+                    self.work.clear()
 
     def finish(self, manifest: dict[str, Any]) -> None:
-        save(self.work / MANIFEST, {"plan": self._plan, **manifest})
+        self.work.save(MANIFEST, {"plan": self.plan, **manifest})
 
     def abandon(self) -> None:
-        (self.work / "plan.json").unlink(missing_ok=True)
+        self.work.remove(_PLAN)
 
     def foreign_shards(self) -> list[str]:
-        return [name for name in os.listdir(self.folder) if name.endswith(SHARD_SUFFIXES) and not _is_ours(name)]
+        return [name for name in self.folder.sizes() if name.endswith(SHARD_SUFFIXES) and not _is_ours(name)]
 
     def _begin(self, overwrite: bool) -> dict[str, Any]:
-        started, finished = recall(self.work / "plan.json"), recall(self.folder / MANIFEST)
-        if started == self._plan and (manifest := recall(self.work / MANIFEST)):
+        started, finished = self.work.recall(_PLAN), self.folder.recall(MANIFEST)
+        if started == self.plan and (manifest := self.work.recall(MANIFEST)):
             return manifest
         if not overwrite:
-            if finished.get("plan") == self._plan and all(map(self._is_intact, finished["shards"])):
-                self._restore(finished)
+            sizes = self.folder.sizes()
+            if finished.get("plan") == self.plan and all(
+                sizes.get(s["name"]) == s["bytes"] for s in finished["shards"]
+            ):
+                self._restore(finished, sizes)
                 return finished
             # A run that finished no shard, perhaps because of a typing error, has nothing to lose.
-            if started and started != self._plan and any(self.work.glob("*.tar")):
+            if started and started != self.plan and self._staged():
                 raise self._refusal(f"an unfinished packing, and {self._difference(started)}")
             if isinstance(finished.get("plan"), dict):
                 raise self._refusal(f"packed shards, and {self._difference(finished['plan'])}")
-            for name in sorted(os.listdir(self.folder)):
+            for name in sorted(sizes):
                 if name in (CLASSES, MANIFEST) or name.endswith(SHARD_SUFFIXES):
                     raise self._refusal(name)
-        if started != self._plan:
+        if started != self.plan:
             self.abandon()
-            for path in self.work.iterdir():
-                if path.name != "lock":
-                    path.unlink()
-            save(self.work / "plan.json", self._plan)
+            for name in self.work.sizes().keys() - {"lock"}:
+                self.work.remove(name)
+            self.work.save(_PLAN, self.plan)
         return {}
 
     def _publish(self) -> None:
-        if not (manifest := recall(self.work / MANIFEST)):
-            if recall(self.work / "plan.json") == self._plan:
+        if not (manifest := self.work.recall(MANIFEST)):
+            if self.work.recall(_PLAN) == self.plan:
                 self.abandon()
             return
-        (self.folder / MANIFEST).unlink(missing_ok=True)
+        self.folder.remove(MANIFEST)
         names = {shard["name"] for shard in manifest["shards"]}
-        for path in self.folder.iterdir():
-            if _is_ours(path.name) and path.name.removesuffix(SIDECAR_SUFFIX) not in names:
-                path.unlink()
-        for shard in manifest["shards"]:
+        for name in self.folder.sizes():
+            if _is_ours(name) and name.removesuffix(SIDECAR_SUFFIX) not in names:
+                self.folder.remove(name)
+        staged = self.work.sizes()
+
+        def move(shard: dict[str, Any]) -> None:
             for suffix in "", SIDECAR_SUFFIX:
-                if (staged := self.work / (shard["staged"] + suffix)).exists():
-                    staged.replace(self.folder / (shard["name"] + suffix))
-        (self.folder / CLASSES).unlink(missing_ok=True)
+                if shard["staged"] + suffix in staged:
+                    self.work.move(shard["staged"] + suffix, self.folder.path(shard["name"] + suffix))
+
+        list(in_threads(move, manifest["shards"]))  # a bucket copies them
+        self.folder.remove(CLASSES)
         if manifest["classes"]:
-            save(self.folder / CLASSES, manifest["classes"])
-        (self.work / MANIFEST).replace(self.folder / MANIFEST)
+            self.folder.save(CLASSES, manifest["classes"])
+        self.work.move(MANIFEST, self.folder.path(MANIFEST))
         self.abandon()
 
-    def _restore(self, manifest: dict[str, Any]) -> None:
+    def _restore(self, manifest: dict[str, Any], present: dict[str, int]) -> None:
         """Writes the companions that a finished result has lost."""
         for shard in manifest["shards"]:
-            if not (self.folder / (shard["name"] + SIDECAR_SUFFIX)).exists():
-                index_shard(str(self.folder / shard["name"]))
-        if manifest["classes"] and not (self.folder / CLASSES).exists():
-            save(self.folder / CLASSES, manifest["classes"])
+            if shard["name"] + SIDECAR_SUFFIX not in present:
+                index_shard(self.folder.path(shard["name"]), storage_options=self.folder.store.storage_options)
+        if manifest["classes"] and CLASSES not in present:
+            self.folder.save(CLASSES, manifest["classes"])
 
-    def _is_intact(self, shard: dict[str, Any]) -> bool:
-        return has_size(self.folder / shard["name"], shard["bytes"])
+    def _staged(self) -> int:
+        return sum(bool(_OUR_SHARD.fullmatch(name)) for name in self.work.sizes())
 
     def _difference(self, earlier: dict[str, Any]) -> str:
-        for name, value in self._plan.items():
+        for name, value in self.plan.items():
             if earlier.get(name) != value and name != "source":
                 return f"{name} was {earlier.get(name)} then but is {value} now"
-        return "one of them is missing or cut" if earlier == self._plan else "the source has changed since"
+        if earlier == self.plan:
+            return "one of them is missing or cut"
+        return "the source has changed since, is read in another way, or is a dataset object, which shows no changes"
 
     def _refusal(self, content: str) -> FileExistsError:
-        count = sum(name in (CLASSES, MANIFEST) or _is_ours(name) for name in os.listdir(self.folder))
-        count += len(list(self.work.glob("*.tar")))
+        count = sum(name in (CLASSES, MANIFEST) or _is_ours(name) for name in self.folder.sizes()) + self._staged()
         return FileExistsError(
             f"{self.folder} holds {content}. Choose another folder, or pass --overwrite, "
             f"which would delete or replace {count:,} file{'s' * (count != 1)}"
         )
-
-
-def has_size(path: Path, size: int | None) -> bool:
-    return path.is_file() and path.stat().st_size == size
 
 
 def _is_ours(name: str) -> bool:

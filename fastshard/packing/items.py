@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import re
-import stat
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastshard.codecs.images import IMAGE_EXTENSIONS
+from fastshard.packing.choices import Choices
+from fastshard.packing.files import File
+from fastshard.packing.tree import Tree
+from fastshard.storage.store import Store
+
+if TYPE_CHECKING:
+    from fastshard.packing.reading.records import Chunk
 
 _SYNONYMS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tif": "tiff"}
 _KINDS = {
@@ -21,15 +26,8 @@ _KINDS = {
 }
 # Dots end a key; the rest trouble terminals, shells or the file systems that a shard may be unpacked on.
 _UNSAFE = re.compile(r'[\x00-\x20\x7f-\x9f.\\:*?"<>|\ud800-\udfff]')
-
-
-class File(NamedTuple):
-    """The last three show whether the file has changed, or has become readable, since an earlier run."""
-
-    path: str
-    size: int
-    modified: int
-    mode: int
+# A label as the source gives it: a name, the digits of a number, or several of those.
+Label = str | tuple[str, ...]
 
 
 class Item(NamedTuple):
@@ -41,54 +39,74 @@ class Item(NamedTuple):
     def load(self) -> dict[str, Any]:
         sample: dict[str, Any] = {"__key__": self.key}
         for field, value in self.fields.items():
-            sample[field] = _read(value) if isinstance(value, File) else value
+            sample[field] = value.read() if isinstance(value, File) else value
         return sample
 
     def names(self) -> list[str]:
-        return [value.path for value in self.fields.values() if isinstance(value, File)]
+        return [value.path for value in self.fields.values() if isinstance(value, File)] or [self.key]
+
+
+class Draft(NamedTuple):
+    """A sample before all labels are known. Its field `cls`, or `list.cls`, is None if it awaits `label`'s number."""
+
+    name: str
+    fields: dict[str, Any]
+    split: str = ""
+    label: Label | None = None
 
 
 @dataclasses.dataclass
 class Source:
-    """What was found. `left_out` holds (name, reason), and `notes` what the user should check.
-
-    `tick` is called with 1 for each file that is examined.
+    """What was found: `drafts`, `records` or `shards`. `left_out` holds (name, reason), and `notes` what the user
+    should check. `tick` is called with 1 for each file that is examined.
     """
 
+    tree: Tree
+    store: Store
+    choices: Choices
     tick: Callable[[int], object]
     layout: str = ""
-    items: list[Item] = dataclasses.field(default_factory=list)
+    drafts: list[Draft] = dataclasses.field(default_factory=list)
+    records: dict[str, list[Chunk]] = dataclasses.field(default_factory=dict)  # by split
     shards: list[str] = dataclasses.field(default_factory=list)
-    classes: list[str] = dataclasses.field(default_factory=list)
+    class_folders: set[str] = dataclasses.field(default_factory=set)
+    labels: dict[Label, str] = dataclasses.field(default_factory=dict)  # of tables, each with a place where it occurs
+    label_names: dict[str, str] = dataclasses.field(default_factory=dict)  # of the dataset's own numbers
     left_out: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
-    _keys: Counter[str] = dataclasses.field(default_factory=Counter)
 
-    def add(self, name: str, fields: dict[str, File | bytes]) -> None:
-        """Adds a sample, under a key that no other has even where case is ignored."""
-        key = base = safe_key(name)
-        while key.lower() in self._keys:
-            self._keys[base.lower()] += 1
-            key = f"{base}~{self._keys[base.lower()]}"
-        self._keys[key.lower()] = 1
-        self.items.append(Item(key, fields))
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def examine(self, path: str) -> File | None:
         """The file at `path`, or None after recording why it is left out."""
         self.tick(1)
         try:
-            status = os.stat(path)
+            file = self.tree.file(path)
         except (OSError, ValueError) as error:
             reason = reason_of(error)
         else:
-            if not stat.S_ISREG(status.st_mode):
-                reason = "not a regular file"
-            elif not status.st_size and not path.lower().endswith(".txt"):  # a caption or a list of boxes may be empty
-                reason = "empty file"
-            else:
-                return File(path, status.st_size, status.st_mtime_ns, status.st_mode)
+            if file.size or path.lower().endswith(".txt"):  # a caption or a list of boxes may be empty
+                return file
+            reason = "empty file"
         self.left_out.append((path, reason))
         return None
+
+
+class Keys:
+    """Gives keys that differ even where case is ignored."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def new(self, name: str) -> str:
+        key = base = safe_key(name)
+        while key.lower() in self._uses:
+            self._uses[base.lower()] += 1
+            key = f"{base}~{self._uses[base.lower()]}"
+        self._uses[key.lower()] = 1
+        return key
 
 
 def reason_of(error: Exception) -> str:
@@ -117,16 +135,4 @@ def slot_of(field: str) -> tuple[str, str]:
 
 def is_media(name: str) -> bool:
     """Whether a name ends as that of an image, a sound or a video does."""
-    return os.path.splitext(name)[1][1:].lower() in _KINDS
-
-
-def _read(file: File) -> bytes:
-    # Three system calls where read_bytes() makes seven, at each of which a thread must win the GIL back.
-    descriptor = os.open(file.path, os.O_RDONLY)
-    try:
-        data = os.read(descriptor, file.size + 1)
-        if len(data) != file.size:
-            data += b"".join(iter(lambda: os.read(descriptor, 1 << 24), b""))
-        return data
-    finally:
-        os.close(descriptor)
+    return "." in name and name.rpartition(".")[2].lower() in _KINDS

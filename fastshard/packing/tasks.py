@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 from collections import Counter
@@ -11,14 +12,17 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-from fastshard.packing.destination import save
 from fastshard.packing.items import Item, reason_of
 from fastshard.packing.pictures import Recoding
+from fastshard.packing.places import Place
 from fastshard.packing.resharding import Spooled, SpooledRun
+from fastshard.shards.indexing import core_count
 from fastshard.shards.writer import TarWriter
 
 # Takes (total, unit, description), and gives an object with update(n).
 Progress = Callable[[int | None, str, str], AbstractContextManager[Any]]
+Tick = Callable[[int], None]
+SHARING = "An executor's workers must see the source, and the folder given as scratch, under the same paths"
 _TICK = 64
 
 
@@ -26,30 +30,37 @@ def no_progress(total: int | None, unit: str, description: str) -> AbstractConte
     return nullcontext(SimpleNamespace(update=lambda done: None))
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def write_shard(
-    part: list[Item] | SpooledRun, path: str, recoding: Recoding, tick: Callable[[int], None] | None = None
+    part: Iterable[Item | Spooled] | SpooledRun, place: Place, name: str, recoding: Recoding, tick: Tick | None = None
 ) -> int:
     """Writes the shard, its index, and last a receipt, which marks it as done. Returns the number of samples tried."""
-    from_files = isinstance(part, list)
-    items: Iterable[Item | Spooled] = part if isinstance(part, list) else part.samples()
+    count, receipt = write_items(part.samples() if isinstance(part, SpooledRun) else part, place, name, recoding, tick)
+    reasons = {reason for _, reason in receipt["left_out"]}
+    if count > 1 and not receipt["samples"] and reasons == {os.strerror(errno.ENOENT)}:
+        raise FileNotFoundError(f"{receipt['left_out'][0][0]} and all other files of {name} are gone. {SHARING}")
+    place.save(name + ".json", receipt)
+    return count
+
+
+def write_items(
+    items: Iterable[Item | Spooled], place: Place, name: str, recoding: Recoding, tick: Tick | None
+) -> tuple[int, dict[str, Any]]:
+    """Writes an indexed tar file. Returns the number of samples tried, and the receipt."""
     left_out: list[tuple[str, str]] = []
     shapes: Counter[tuple[str, ...]] = Counter()
     notes: dict[str, tuple[int, str]] = {}  # how many samples each concerns, and the key of one
-    count = 0
-    with TarWriter(path, encoder=False, keep_meta=True, index=True) as writer:
+    count, path = 0, place.path(name)
+    options = place.store.storage_options
+    with TarWriter(path, encoder=False, keep_meta=True, index=True, storage_options=options) as writer:
         for count, item in enumerate(items, 1):
             if tick:
                 tick(0 if count % _TICK else _TICK)
-            sample = None
+            sample, fresh = None, type(item) is Item
             try:
                 sample = item.load()
-                note = recoding.apply(sample, check=from_files)
+                note = recoding.apply(sample, check=fresh)
             except Exception as error:  # Pillow raises nearly every type on a damaged file
-                if isinstance(error, MemoryError) or (sample is None and not from_files):
+                if isinstance(error, MemoryError) or (sample is None and not fresh):
                     raise
                 left_out += [(name, reason_of(error)) for name in item.names()]
                 continue
@@ -60,11 +71,10 @@ def write_shard(
     fields: Counter[str] = Counter()
     for shape, samples in shapes.items():
         fields.update(dict.fromkeys(shape[1:], samples))
-    receipt = {"samples": shapes.total(), "bytes": os.path.getsize(path), "fields": fields, "left_out": left_out}
-    save(path + ".json", {**receipt, "notes": notes})
     if tick:
         tick(count % _TICK)
-    return count
+    receipt = {"samples": shapes.total(), "bytes": place.store.size(path), "fields": fields, "left_out": left_out}
+    return count, {**receipt, "notes": notes}
 
 
 class Runner:
@@ -78,7 +88,7 @@ class Runner:
         self._executor, self._progress = executor, progress
         self._workers = workers or min(core_count(), 16)
 
-    def run(self, tasks: Sequence[Callable[..., int]], total: int, unit: str, description: str) -> None:
+    def run(self, tasks: Sequence[Callable[..., int]], total: int | None, unit: str, description: str) -> None:
         if not tasks:
             return
         stopped, lock = threading.Event(), threading.Lock()

@@ -43,6 +43,7 @@ cdef enum:
 
 KINDS = ("file", "sparse", "hardlink", "symlink", "global", "other")
 REMEDY = "Copy the shard again, or pass handler=fastshard.warn_and_continue to skip the rest of it."
+PACK_IT = "Make shards of it with 'fastshard pack FILE FOLDER'."
 LOOKALIKES = {
     b"version https://git-lfs": "this is a Git LFS pointer, not a tar file. Run 'git lfs pull'.",
     b"<!doctype": "this is an HTML page, not a tar file. Download the shard again.",
@@ -52,7 +53,11 @@ LOOKALIKES = {
     b"bzh": "this is bzip2 data among plain tar files. Decompress it, or name it .tar.bz2.",
     b"\xfd7zxz": "this is xz data among plain tar files. Decompress it, or name it .tar.xz.",
     b"(\xb5/\xfd": "this is zstd data among plain tar files. Decompress it, or name it .tar.zst.",
-    b"pk\x03\x04": "this is a zip file, not a tar file. Repack it with tar.",
+    b"pk\x03\x04": "this is a zip file, not a tar file. " + PACK_IT,
+    b"par1\x15": "this is a Parquet file, not a tar file. " + PACK_IT,
+    b"arrow1\0\0\xff": "this is an Arrow file, not a tar file. " + PACK_IT,
+    b"\xff\xff\xff\xff": "this may be an Arrow stream, but is not a tar file. " + PACK_IT,
+    b'{"': "this is JSON, not a tar file. If it is no server's error reply, make shards of it with 'fastshard pack'.",
 }
 
 

@@ -9,7 +9,6 @@ import signal
 import struct
 import subprocess
 import sys
-import tarfile
 import tracemalloc
 import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -17,47 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packlib import contents, left_out, make, picture, read
 from PIL import Image
 
 import fastshard
 from fastshard.cli.main import main
 from fastshard.shards.indexing import index_bytes
-
-
-def picture(format="JPEG", size=(8, 6), mode="RGB", seed=0, **options):
-    pixels = random.Random(seed).randbytes(size[0] * size[1] * len(mode))
-    Image.frombytes(mode, size, pixels).save(stream := io.BytesIO(), format, **options)
-    return stream.getvalue()
-
-
-def make(folder, files):
-    """`files` gives contents by name, or only names, each of which gets a content of its own."""
-    for seed, name in enumerate(files):
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        format = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}.get(path.suffix.lower())
-        default = picture(format, seed=seed) if format else name.encode()
-        path.write_bytes(files[name] if isinstance(files, dict) else default)
-    return folder
-
-
-def read(folder):
-    samples = {}
-    for shard in sorted(Path(folder).glob("shard-*.tar")):
-        with tarfile.open(shard) as tar:
-            for member in tar:
-                key, field = member.name.split(".", 1)
-                assert field not in samples.setdefault(key, {})
-                samples[key][field] = tar.extractfile(member).read()
-    return samples
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def left_out(report, folder):
-    return {os.path.relpath(name, folder): reason for name, reason in report.left_out}
 
 
 @pytest.fixture
@@ -148,9 +112,7 @@ def test_files_are_grouped_into_samples(tmp_path, out, names, expected, dropped)
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
-        ("train/cat/a.jpg val/cat/b.jpg", {}, "Pack each by itself"),
         ("images/a.jpg masks/other.png", {}, "few of their file names match"),
-        ("train/cat/a.jpg train/dog/b.jpg docs/a.md", {}, "pack .*src/train instead"),
         (".hidden.jpg", {}, "nothing to pack.*hidden"),
         ("a.jpg", {"quality": 101}, "at most 100"),
         ("a.jpg", {"shards": 0}, "at least 1"),
@@ -181,13 +143,13 @@ def test_a_list_reads_alike_however_it_was_saved(tmp_path, out, text):
     assert read(out) == {
         key: {"cls": cls, "jpg": (tmp_path / f"{key}.jpg").read_bytes()} for key, cls in labels.items()
     }
-    assert len(report.left_out) == (4 if "Total" in text else 0)
+    assert len(report.left_out) == (3 if "Total" in text else 0)
 
 
 def test_a_list_keeps_captions_second_files_and_other_columns(tmp_path, out):
     root = make(tmp_path / "root", ["a.jpg", "m.png"])
     (path := tmp_path / "list.csv").write_text('image,mask,caption,age,city\na.jpg,m.png,"é,\nb",3,Oslo\n', "cp1252")
-    with pytest.raises(ValueError, match="--encoding"):
+    with pytest.raises(ValueError, match="encoding='cp1252'"):
         fastshard.pack(path, out, root=root)
     fastshard.pack(path, out, root=root, encoding="cp1252", label_column="Age")
     files = {"image.jpg": (root / "a.jpg").read_bytes(), "mask.png": (root / "m.png").read_bytes()}
@@ -195,8 +157,8 @@ def test_a_list_keeps_captions_second_files_and_other_columns(tmp_path, out):
 
 
 def test_a_second_column_is_captions_or_labels_by_its_content(tmp_path, out):
-    lists = {"captions.csv": b"a.jpg,a cat asleep\na.jpg,one more cat\n", "labels.csv": b"a.jpg,cat\na.jpg,Cat.\n"}
-    make(tmp_path, {"a.jpg": picture(), **lists})
+    lists = {"captions.csv": b"a.jpg,a cat asleep\na.jpg,one more cat\n", "labels.csv": b"a.jpg,cat\nb.jpg,Cat.\n"}
+    make(tmp_path, {"a.jpg": picture(), "b.jpg": picture(), **lists})
     assert fastshard.pack(tmp_path / "captions.csv", out).fields == {"jpg": 2, "txt": 2}
     report = fastshard.pack(tmp_path / "labels.csv", out, overwrite=True)
     assert report.classes == ["Cat.", "cat"] and "nearly the same: Cat., cat" in " ".join(report.notes)
@@ -206,14 +168,13 @@ def test_a_second_column_is_captions_or_labels_by_its_content(tmp_path, out):
     ("text", "message"),
     [
         ("file,label\na.jpg,1.000\n", "line 2 has the label '1.000'"),
-        ("file,label\na.jpg,1\na.jpg,2\na.jpg,O\n", "line 4 has the label 'O'"),
+        ("file,label\na.jpg,1\nb.jpg,2\nc.jpg,O\n", "line 4 has the label 'O'"),
         ("file,caption\na.jpg,one, two\n", "line 2 has more cells"),
         ('file,caption\na.jpg,"one\na.jpg,two\n', "line 2 cannot be read"),
-        ('file\tcaption\na.jpg\t"one\na.jpg\t5 inch"\n', "on line 2 .* line 3 names a file"),
-        ('caption\tfile\nx\ta.jpg\n"one\ta.jpg\n5 inch"\ta.jpg\n', "on line 3 .* line 3 names a file"),
+        ('caption,file\nx,a.jpg\n"one,a.jpg\n5 inch",a.jpg\n', "on line 3 joins lines"),
         ("file,label\na.jpg,\n", "holds no labels"),
         ("file,label,Label\na.jpg,1,2\n", "two columns"),
-        ("file,label\nelsewhere.jpg,1\n", "--root"),
+        ("file,label\nelsewhere.jpg,1\n", "root="),
     ],
 )
 def test_an_ambiguous_list_is_refused(tmp_path, out, text, message):
@@ -445,11 +406,6 @@ def test_class_names_are_carried_only_if_all_shards_have_them(pets, tmp_path, ou
     with pytest.warns(RuntimeWarning, match="b/classes.json"):
         report = fastshard.pack([tmp_path / "a", tmp_path / "b"], out)
     assert report.classes == [] and "not carried over" in report.notes[0]
-
-
-def test_class_folders_that_lie_deeper_are_pointed_out(tmp_path, out):
-    source = make(tmp_path / "data", ["train/cat/a.jpg", "train/dog/b.jpg"])
-    assert f"pack {source}/train instead" in fastshard.pack(source, out).notes[0]
 
 
 def test_files_are_no_shards_and_a_shard_is_no_destination(pets, tmp_path):
