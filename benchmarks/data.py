@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import json
 import os
 import random
 import shutil
@@ -28,10 +29,10 @@ EXTENSIONS = {"originals": "jpg", "160px": "jpg", "1kb": "bin", "text": "txt"}
 
 @dataclass(frozen=True)
 class Corpus:
-    """What a workload's samples hold, and whether they lie in plain or gzipped shards, or in a folder per class."""
+    """What a workload's samples hold, and whether they lie in plain or gzipped shards, a folder per class or tables."""
 
     content: Content
-    layout: Literal["shards", "gzipped", "folders"] = "shards"
+    layout: Literal["shards", "gzipped", "folders", "parquet", "jsonl"] = "shards"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Store:
                 draft.mkdir()
                 if corpus.layout == "folders":
                     _write_folders(draft, EXTENSIONS[corpus.content], payloads, samples)
+                elif corpus.layout in ("parquet", "jsonl"):
+                    _write_table(draft / f"data.{corpus.layout}", corpus.content, payloads, samples)
                 else:
                     _write_shards(draft, EXTENSIONS[corpus.content], payloads, samples, shards)
                 if corpus.layout == "gzipped":
@@ -116,3 +119,19 @@ def _write_folders(folder: Path, extension: str, payloads: list[bytes], samples:
         path = folder / f"{index % CLASSES:03d}" / f"{index:08d}.{extension}"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(payloads[index % len(payloads)])
+
+
+def _write_table(path: Path, content: Content, payloads: list[bytes], samples: int) -> None:
+    """As the Hugging Face Hub stores texts and images, the latter in row groups of 100."""
+    import pyarrow.parquet
+
+    def row(index: int) -> dict:
+        data = payloads[index % len(payloads)]
+        cells = {"text": data.decode()} if content == "text" else {"image": {"bytes": data, "path": f"{index}.jpg"}}
+        return {**cells, "label": index % CLASSES}
+
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row(index)) + "\n" for index in range(samples)))
+    else:
+        table = pyarrow.Table.from_pylist(list(map(row, range(samples))))
+        pyarrow.parquet.write_table(table, path, 1000 if content == "text" else 100, use_dictionary=False)

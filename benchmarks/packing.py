@@ -1,5 +1,6 @@
-"""Three ways to turn class folders into tar files. Each epoch fills a new folder, and yields it."""
+"""Ways to turn class folders or a table into tar files. Each epoch fills a new folder, and yields it."""
 
+import importlib
 import os
 import random
 import subprocess
@@ -16,7 +17,11 @@ class Packing:
     def __init__(self, lib: Library, job: Job) -> None:
         self.lib = lib
         self.job = job
-        self.fill = {"tar": self._tar, "webdataset": self._loop}.get(job.contender, self._pack)
+        self.table = next(Path(job.corpus).glob("data.*"), None)
+        loop = self._table_loop if self.table else self._loop
+        self.fill = {"tar": self._tar, "webdataset": loop}.get(job.contender, self._pack)
+        if self.table:
+            importlib.import_module("pyarrow.parquet")
         if job.contender != "tar":
             getattr(lib, "ShardWriter" if job.contender == "webdataset" else "pack")  # imports stay outside the clock
 
@@ -36,6 +41,22 @@ class Packing:
             for file, label in files:
                 sink.write({"__key__": file.stem, "jpg": file.read_bytes(), "cls": label})
 
+    def _table_loop(self, folder: Path) -> None:
+        """Neither shuffles nor indexes."""
+        with self.lib.ShardWriter(str(folder / "%05d.tar"), maxcount=self.job.samples // SHARDS, verbose=0) as sink:
+            for number, row in enumerate(_rows(self.table)):
+                content = {"txt": row["text"]} if "text" in row else {"jpg": row["image"]["bytes"]}
+                sink.write({"__key__": f"{number:09d}", **content, "cls": row["label"]})
+
     def _tar(self, folder: Path) -> None:
         """Neither shuffles nor indexes, and its only labels are the folders' names."""
         subprocess.run(["tar", "cf", folder / "all.tar", *os.listdir(self.job.corpus)], cwd=self.job.corpus, check=True)
+
+
+def _rows(table: Path) -> Iterator[dict]:
+    import pyarrow.json
+    import pyarrow.parquet
+
+    parquet = table.suffix == ".parquet"
+    for batch in pyarrow.parquet.ParquetFile(table).iter_batches(100) if parquet else pyarrow.json.open_json(table):
+        yield from batch.to_pylist()

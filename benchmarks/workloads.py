@@ -97,6 +97,10 @@ GROUPS = {
                  Corpus("originals", "folders")),
         Workload("pack-tar", "the same against tar cf, which neither shuffles nor indexes", "pack", 20_000,
                  NEVER_SLOWER, Corpus("originals", "folders"), peers=("tar",)),
+        Workload("pack-parquet", "110 KB JPEGs in Parquet, against a pyarrow loop into ShardWriter", "pack", 10_000, 2,
+                 Corpus("originals", "parquet")),
+        Workload("pack-parquet-text", "the same with short texts", "pack", 65_536, 2, Corpus("text", "parquet")),
+        Workload("pack-jsonl", "the same texts in JSON Lines", "pack", 65_536, 2, Corpus("text", "jsonl")),
     ],
     "peers": [
         Workload("peers-originals", "training transform, ImageNet-sized JPEGs", "training", 2560, 2, ORIGINALS,
