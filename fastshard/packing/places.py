@@ -14,6 +14,7 @@ from typing import Any
 
 from fastshard.errors import redacted
 from fastshard.shards.threads import in_threads
+from fastshard.storage.retry import retried
 from fastshard.storage.schemes import has_ranges, is_http, is_remote
 from fastshard.storage.store import Store
 from fastshard.storage.uploads import open_upload
@@ -93,38 +94,35 @@ class Bucket(Place):
     """A folder behind fsspec. It has no lock."""
 
     def sizes(self) -> dict[str, int]:
-        files, path = self._filesystem(self.url)
-        with contextlib.suppress(FileNotFoundError):
-            listing = files.ls(path, detail=True)
-            return {os.path.basename(one["name"]): one["size"] if one["type"] == "file" else -1 for one in listing}
-        return {}
+        try:
+            listing = self._call("ls", self.url, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {os.path.basename(one["name"]): one["size"] if one["type"] == "file" else -1 for one in listing}
 
     def remove(self, name: str) -> None:
-        files, path = self._filesystem(self.path(name))
         with contextlib.suppress(FileNotFoundError):
-            files.rm_file(path)
+            self._call("rm_file", self.path(name))
 
     def move(self, name: str, target: str) -> None:
-        files, path = self._filesystem(self.path(name))
-        files.cp_file(path, self._filesystem(target)[1])  # inside the store
-        files.rm_file(path)
+        self._call("cp_file", self.path(name), target)  # inside the store
+        self.remove(name)
 
     def clear(self) -> None:
-        files, path = self._filesystem(self.url)
         with contextlib.suppress(FileNotFoundError):
-            files.rm(path, recursive=True)
+            self._call("rm", self.url, recursive=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        from fastshard.storage.objects import find
-
-        with contextlib.suppress(FileNotFoundError):
-            find(self.url, self.store.storage_options)  # explains missing credentials, as the driver does not
         yield
 
-    def _filesystem(self, url: str) -> tuple[Any, str]:
-        from fastshard.storage.objects import filesystem
+    def _call(self, method: str, *urls: str, **keywords: Any) -> Any:
+        from fastshard.storage.drivers import driver_errors, filesystem
 
-        files, path = filesystem(url, self.store.storage_options)
-        files.invalidate_cache()  # other machines write here
-        return files, path
+        def attempt() -> Any:
+            systems, paths = zip(*(filesystem(url, self.store.storage_options) for url in urls))
+            with driver_errors(urls[0], self.store.storage_options):
+                systems[0].invalidate_cache()  # other machines write here
+                return getattr(systems[0], method)(*paths, **keywords)
+
+        return retried(urls[0], attempt)
