@@ -1,5 +1,6 @@
 """Builds the Cython extensions; everything else is declared in pyproject.toml."""
 
+import itertools
 import multiprocessing
 import os
 import platform
@@ -27,12 +28,12 @@ DIRECTIVES = {
     "auto_pickle": False,
 }
 
-# The resampler is one source, compiled once for each instruction set and chosen at run time.
-RESAMPLER = Path("fastshard", "vision", "_resample.pyx")
+# These sources are compiled once for each instruction set, and chosen at run time.
+KERNELS = [Path("fastshard/vision", name) for name in ("_resample.pyx", "jpeg/_region.pyx", "jpeg/_survey.pyx")]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi2", "-mmovbe"]
+    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mbmi2", "-mmovbe", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 MISSING = """
 Building fastshard needs a C compiler and the headers of libjpeg-turbo:
@@ -67,12 +68,12 @@ class Build(build_ext):
 def extensions() -> list[Extension]:
     sources = sorted(Path("fastshard").rglob("*.pyx"))
     # Fused multiply-add would round filter weights and crop sizes differently from Pillow and torchvision.
-    found = [extension(source, source, ["-ffp-contract=off"]) for source in sources if source != RESAMPLER]
+    found = [extension(source, source, ["-ffp-contract=off"]) for source in sources if source not in KERNELS]
     BUILD.mkdir(parents=True, exist_ok=True)
-    for name, flags in INSTRUCTION_SETS.items():
-        module = RESAMPLER.with_stem(f"_resample_{name}")
+    for kernel, (name, flags) in itertools.product(KERNELS, INSTRUCTION_SETS.items()):
+        module = kernel.with_stem(f"{kernel.stem}_{name}")
         # The unused lanes of a vector hold anything, so their arithmetic may overflow.
-        found.append(extension(module, shutil.copy2(RESAMPLER, BUILD / module.name), ["-fwrapv", *flags]))
+        found.append(extension(module, shutil.copy2(kernel, BUILD / module.name), ["-fwrapv", *flags]))
     return found
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fastshard.cachefolder import cache_folder
 from fastshard.shards.indexfile import VERSION, BadIndex, Header, pack_index, read_header, read_table
 from fastshard.storage.cache import SUFFIX, make_room
 from fastshard.storage.files import local_path
@@ -20,11 +21,6 @@ MAX_SIZE = 1 << 30
 MIN_SHARD_SIZE = 256 << 10  # a smaller shard is scanned as quickly as an entry is read
 PRUNE_EVERY = 32 << 20  # bytes written, on average; listing the folder on every write would cost more than scanning
 _PAGE = 4096
-
-
-def cache_folder() -> str:
-    root = os.environ.get("XDG_CACHE_HOME", "")
-    return os.path.join(root if os.path.isabs(root) else os.path.expanduser("~/.cache"), "fastshard", "scans")
 
 
 class CachedScan:
@@ -37,7 +33,7 @@ class CachedScan:
         # Within one tick of the file system's clock, the shard could change again and keep its times.
         tick = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
         settled = abs(time.time_ns() - status.st_ctime_ns) > tick
-        if settled and status.st_size >= MIN_SHARD_SIZE and os.path.isabs(folder := cache_folder()):
+        if settled and status.st_size >= MIN_SHARD_SIZE and (folder := cache_folder("scans")):
             times = status.st_mtime_ns, status.st_ctime_ns
             identity = VERSION, os.path.realpath(local_path(url)), status.st_size, times, require_end
             self._digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]

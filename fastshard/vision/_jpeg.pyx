@@ -1,17 +1,24 @@
 """Rows for the resampler straight out of a JPEG, decoding only the rectangle that is asked for.
 
-Anything irregular, a mere warning included, counts as damage. The caller then leaves the file to Pillow, so that what
-is tolerated and what is raised stay Pillow's decisions. libjpeg reports by longjmp, so each function that calls it
+The decoder in `jpeg/` takes the usual files. libjpeg reads every header, and decodes all other files. It also takes
+over, in the middle of a rectangle if need be, wherever that decoder meets something odd.
+
+There, anything irregular, a mere warning included, counts as damage. The caller then leaves the file to Pillow, so that
+what is tolerated and what is raised stay Pillow's decisions. libjpeg reports by longjmp, so each function that calls it
 sets the target first and holds no Python object.
 """
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.setjmp cimport jmp_buf, longjmp, setjmp
-from libc.string cimport memchr, memcmp
+from libc.stdlib cimport free, malloc
+from libc.string cimport memchr, memcmp, memcpy
 
 from fastshard.vision cimport _libjpeg as libjpeg
 from fastshard.vision._sources cimport Source
+from fastshard.vision.jpeg._scan cimport RowReader, Scan
+
+from fastshard.vision.jpeg import seeking
 
 cdef enum:
     # Chroma upsampling looks this far sideways, and treats the edge of the rectangle as the edge of the image.
@@ -41,8 +48,15 @@ cdef class JpegSource(Source):
     cdef libjpeg.jpeg_decompress_struct decoder
     cdef libjpeg.jpeg_error_mgr errors
     cdef jmp_buf on_damage
+    cdef RowReader region
+    cdef bint libjpeg_reads
+    # The next row and the columns of the rectangle, and the columns that libjpeg makes of those.
+    cdef Py_ssize_t top, left, right
+    cdef libjpeg.JDIMENSION decoded_left, decoded_width
+    cdef char* spare_row
 
     def __dealloc__(self):
+        free(self.spare_row)
         libjpeg.jpeg_destroy_decompress(&self.decoder)
         PyBuffer_Release(&self.data)
 
@@ -50,6 +64,16 @@ cdef class JpegSource(Source):
     def has_metadata(self):
         """Whether the file has a segment of the kinds that hold Exif, XMP and colour profiles."""
         return self.decoder.marker_list != NULL
+
+    @property
+    def used_libjpeg(self):
+        """Whether libjpeg has decoded any of the rows."""
+        return self.libjpeg_reads
+
+    def scan(self):
+        """Before any row is selected: the scan, if the file is a usual one, and None if not."""
+        cdef Scan scan = Scan.__new__(Scan)
+        return scan if scan.load(&self.decoder) else None
 
     cdef bint read_header(self) noexcept nogil:
         cdef libjpeg.jpeg_decompress_struct* decoder = &self.decoder
@@ -78,23 +102,31 @@ cdef class JpegSource(Source):
         return halvings
 
     cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
-        cdef Py_ssize_t width = (self.width + self.decoder.scale_denom - 1) // self.decoder.scale_denom
-        cdef Py_ssize_t stop = min(max(right + CHROMA_REACH, <Py_ssize_t>LEAST_SPAN), width)
-        cdef libjpeg.JDIMENSION start = max(min(left - CHROMA_REACH, stop - LEAST_SPAN), 0), span = stop - start
+        self.top, self.left, self.right = top, left, right
+        if self.decoder.scale_denom == 1 and top < bottom and left < right and (scan := self.scan()) is not None:
+            self.region = seeking.open_region(self.data.obj, scan, top, bottom, left, right)
+        if self.region is not None:
+            self.margin, self.span = 0, right - left
+            return True
         cdef bint intact
         with nogil:
-            intact = self.seek(top, &start, &span)
-        self.margin, self.span = MISALIGNING_PIXELS + left - start, MISALIGNING_PIXELS + span
+            intact = self.start_libjpeg()
+        self.margin, self.span = MISALIGNING_PIXELS + left - self.decoded_left, MISALIGNING_PIXELS + self.decoded_width
         return intact
 
-    cdef bint seek(self, Py_ssize_t top, libjpeg.JDIMENSION* start, libjpeg.JDIMENSION* span) noexcept nogil:
-        """Goes to row `top`, and widens the columns to the left as far as the block that they start in."""
+    cdef bint start_libjpeg(self) noexcept nogil:
+        """Goes to the next row, and widens the columns to the left as far as the block that they start in."""
+        cdef Py_ssize_t width = (self.width + self.decoder.scale_denom - 1) // self.decoder.scale_denom
+        cdef Py_ssize_t stop = min(max(self.right + CHROMA_REACH, <Py_ssize_t>LEAST_SPAN), width)
+        self.decoded_left = max(min(self.left - CHROMA_REACH, stop - LEAST_SPAN), 0)
+        self.decoded_width = stop - self.decoded_left
+        self.libjpeg_reads = True
         if setjmp(self.on_damage):
             return False
         if not libjpeg.jpeg_start_decompress(&self.decoder) or self.would_be_smoothed():
             return False
-        libjpeg.jpeg_crop_scanline(&self.decoder, start, span)
-        return top == 0 or libjpeg.jpeg_skip_scanlines(&self.decoder, top) == top
+        libjpeg.jpeg_crop_scanline(&self.decoder, &self.decoded_left, &self.decoded_width)
+        return self.top == 0 or libjpeg.jpeg_skip_scanlines(&self.decoder, self.top) == self.top
 
     cdef bint would_be_smoothed(self) noexcept nogil:
         cdef int component, k
@@ -106,6 +138,21 @@ cdef class JpegSource(Source):
         return False
 
     cdef bint read(self, char* rows, Py_ssize_t count, Py_ssize_t row_bytes, Py_ssize_t plane_bytes) noexcept nogil:
+        if self.region is None:
+            return self.read_libjpeg(rows, count, row_bytes)
+        cdef Py_ssize_t done = self.region.read(rows, count, row_bytes), y
+        self.top += done
+        if done < count and not self.libjpeg_reads and self.start_libjpeg():
+            self.spare_row = <char*>malloc(4 * (MISALIGNING_PIXELS + self.decoded_width))
+        # The caller's rows have no room for libjpeg's margin.
+        for y in range(done, count):
+            if self.spare_row == NULL or not self.read_libjpeg(self.spare_row, 1, 0):
+                return False
+            memcpy(rows + y * row_bytes, self.spare_row + 4 * (MISALIGNING_PIXELS + self.left - self.decoded_left),
+                   4 * self.span)
+        return True
+
+    cdef bint read_libjpeg(self, char* rows, Py_ssize_t count, Py_ssize_t row_bytes) noexcept nogil:
         cdef unsigned char* pair[2]
         cdef Py_ssize_t done = 0, delivered
         if setjmp(self.on_damage):
@@ -125,7 +172,7 @@ cdef class JpegSource(Source):
         cdef const unsigned char* position = self.decoder.src.next_input_byte
         cdef const unsigned char* end = position + self.decoder.src.bytes_in_buffer
         cdef int marker = self.decoder.unread_marker
-        if libjpeg.jpeg_input_complete(&self.decoder):
+        if not self.libjpeg_reads or libjpeg.jpeg_input_complete(&self.decoder):
             return True
         while marker == 0 or marker == 0xFF or libjpeg.JPEG_RST0 <= marker < libjpeg.JPEG_RST0 + 8:
             position = <const unsigned char*>memchr(position, 0xFF, end - position)

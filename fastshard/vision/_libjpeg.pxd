@@ -17,6 +17,7 @@ cdef extern from *:
         JPEG_EOI
         JPEG_APP0
     ctypedef enum J_COLOR_SPACE:
+        JCS_YCbCr
         JCS_EXT_RGBX
     ctypedef unsigned int JDIMENSION
 
@@ -30,6 +31,20 @@ cdef extern from *:
     struct jpeg_source_mgr:
         const unsigned char* next_input_byte
         size_t bytes_in_buffer
+
+    ctypedef struct JQUANT_TBL:
+        unsigned short quantval[64]
+
+    ctypedef struct JHUFF_TBL:
+        unsigned char bits[17]
+        unsigned char huffval[256]
+
+    ctypedef struct jpeg_component_info:
+        int h_samp_factor
+        int v_samp_factor
+        int quant_tbl_no
+        int dc_tbl_no
+        int ac_tbl_no
 
     struct jpeg_decompress_struct:
         jpeg_error_mgr* err
@@ -48,6 +63,15 @@ cdef extern from *:
         int (*coef_bits)[64]
         void* marker_list
         int unread_marker
+        J_COLOR_SPACE jpeg_color_space
+        JQUANT_TBL* quant_tbl_ptrs[4]
+        JHUFF_TBL* dc_huff_tbl_ptrs[4]
+        JHUFF_TBL* ac_huff_tbl_ptrs[4]
+        jpeg_component_info* comp_info
+        unsigned int restart_interval
+        int comps_in_scan
+        jpeg_component_info* cur_comp_info[4]
+        int Ss, Se, Ah, Al
 
     jpeg_error_mgr* jpeg_std_error(jpeg_error_mgr*) noexcept nogil
     void jpeg_create_decompress(jpeg_decompress_struct*) noexcept nogil

@@ -19,5 +19,11 @@ for number, seed in enumerate(seeds()):
 # A failing input lands where test_properties.py replays it.
 found = Path(__file__).parent / "found" / name
 defaults = ["-max_total_time=300", "-max_len=8192", "-timeout=10", "-rss_limit_mb=4096", f"-artifact_prefix={found}-"]
-atheris.Setup([sys.argv[0], *defaults, *flags, str(corpus)], check)
+
+
+def run(data):
+    check(data)  # libFuzzer would take a result for a verdict on the input
+
+
+atheris.Setup([sys.argv[0], *defaults, *flags, str(corpus)], run)
 atheris.Fuzz()

@@ -10,6 +10,7 @@ import zlib
 from unittest import mock
 
 import numpy as np
+from fuzz.jpegs import check_jpeg, check_points, jpeg_seeds, points_seeds
 from shardlib import special, tar_bytes
 
 from fastshard.errors import ShardError
@@ -136,38 +137,9 @@ def index_seeds():
     ]
 
 
-def check_jpeg(data):
-    """Whatever the kernel accepts, Pillow decodes to the same pixels, unless it refuses the metadata."""
-    # Imported here, since torch takes long to load under the sanitizers.
-    import PIL.Image
-    from vision_reference import assert_same, decode
-
-    from fastshard.vision._geometry import RandomCrop
-    from fastshard.vision._jpeg import open_jpeg
-    from fastshard.vision.run import PIL_IMAGE, Run
-
-    if (source := open_jpeg(data, 1 << 16)) is None:
-        return
-    # Negative padding cuts, which leaves the crop no choice.
-    left, top = len(data) % source.width, len(data) // 3 % source.height
-    width, height = min(source.width - left, 19), min(source.height - top, 19)
-    cuts = -left, -top, left + width - source.width, top + height - source.height
-    image = Run(PIL_IMAGE).moved(RandomCrop((height, width), cuts)).apply(source)
-    if isinstance(image, PIL.Image.Image):
-        with contextlib.suppress(PIL.UnidentifiedImageError):
-            assert_same(image, decode(data, "pil").crop((left, top, left + width, top + height)))
-
-
-def jpeg_seeds():
-    from vision_reference import encode, picture
-
-    flavours = [{}, {"progressive": True}, {"restart_marker_blocks": 2}, {"icc_profile": b"p" * 20, "dpi": (72, 72)}]
-    images = [(picture(41, 37), subsampling) for subsampling in range(3)] + [(picture(41, 37).convert("L"), 0)]
-    return [
-        encode(image, subsampling=subsampling, quality=30, optimize=True, **flavour)
-        for image, subsampling in images
-        for flavour in flavours
-    ]
-
-
-TARGETS = {"tar": (check_tar, tar_seeds), "index": (check_index, index_seeds), "jpeg": (check_jpeg, jpeg_seeds)}
+TARGETS = {
+    "tar": (check_tar, tar_seeds),
+    "index": (check_index, index_seeds),
+    "jpeg": (check_jpeg, jpeg_seeds),
+    "points": (check_points, points_seeds),
+}

@@ -1,0 +1,3 @@
+from fastshard.vision.jpeg._scan import Scan
+
+def find_points(scan: Scan) -> bytes | None: ...
