@@ -21,7 +21,7 @@ CLASSES = 100
 # Enough distinct samples to average over; an epoch repeats them.
 DISTINCT = 256
 # Raise it when the same inputs would give other files, so that stale ones are not reused.
-FORMAT = 1
+FORMAT = 2
 
 Content = Literal["originals", "160px", "1kb", "text"]
 EXTENSIONS = {"originals": "jpg", "160px": "jpg", "1kb": "bin", "text": "txt"}
@@ -97,11 +97,15 @@ def _payloads(content: Content, count: int, files: list[Path]) -> list[bytes]:
     return list(map(photos.shrink, jpegs) if content == "160px" else jpegs)
 
 
+def _payload(payloads: list[bytes], index: int) -> bytes:
+    return photos.numbered(payloads[index % len(payloads)], index)
+
+
 def _write_shards(folder: Path, extension: str, payloads: list[bytes], samples: int, shards: int) -> None:
     for shard in range(shards):
         with tarfile.open(folder / f"train-{shard:03d}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
             for index in range(samples * shard // shards, samples * (shard + 1) // shards):
-                for name, data in ("cls", b"%d" % (index % CLASSES)), (extension, payloads[index % len(payloads)]):
+                for name, data in ("cls", b"%d" % (index % CLASSES)), (extension, _payload(payloads, index)):
                     member = tarfile.TarInfo(f"{index:08d}.{name}")
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
@@ -118,7 +122,7 @@ def _write_folders(folder: Path, extension: str, payloads: list[bytes], samples:
     for index in range(samples):
         path = folder / f"{index % CLASSES:03d}" / f"{index:08d}.{extension}"
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(payloads[index % len(payloads)])
+        path.write_bytes(_payload(payloads, index))
 
 
 def _write_table(path: Path, content: Content, payloads: list[bytes], samples: int) -> None:
@@ -126,7 +130,7 @@ def _write_table(path: Path, content: Content, payloads: list[bytes], samples: i
     import pyarrow.parquet
 
     def row(index: int) -> dict:
-        data = payloads[index % len(payloads)]
+        data = _payload(payloads, index)
         cells = {"text": data.decode()} if content == "text" else {"image": {"bytes": data, "path": f"{index}.jpg"}}
         return {**cells, "label": index % CLASSES}
 

@@ -39,6 +39,11 @@ def shrink(jpeg: bytes) -> bytes:
     return _encode(image.resize(size, Image.Resampling.BILINEAR), quality=75)
 
 
+def numbered(jpeg: bytes, number: int) -> bytes:
+    """Return the same picture in other bytes, so that a repeat gains nothing from what was learned of the original."""
+    return b"%b\xff\xfe\0\x0a%08d%b" % (jpeg[:2], number, jpeg[2:]) if jpeg.startswith(b"\xff\xd8") else jpeg
+
+
 def _draw(rng: np.random.Generator, percentages: dict[tuple, int]) -> tuple:
     return list(percentages)[rng.choice(len(percentages), p=np.array(list(percentages.values())) / 100)]
 

@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import resource
+import shutil
 import socket
 import sys
 import time
@@ -25,7 +26,7 @@ import psutil
 import torch
 
 from benchmarks import programs, servers
-from benchmarks.contenders import PEERS, Library
+from benchmarks.contenders import PEERS, SUBJECT, Library
 from benchmarks.job import LOG, Job
 from benchmarks.work import tally
 from benchmarks.workloads import WORKLOADS
@@ -63,8 +64,11 @@ def run(build: Callable[[], Iterable], job: Job) -> dict:
     torch.manual_seed(0)
     build()  # lazy imports, conversions and the program's inputs stay outside the clock
     gc.collect()  # touches every object, so that copying the parent's pages stays outside it too
-    run_epochs = partial(_audit, build, job.epochs) if job.audit else partial(_time, build, job.epochs, job.seconds)
-    if not WORKLOADS[job.workload].caches:
+    workload = WORKLOADS[job.workload]
+    run_epochs = partial(_audit, build, job.epochs) if job.audit else partial(_time, build, job)
+    if workload.timed == "later" and job.contender == SUBJECT and not job.audit:  # no peer keeps anything
+        deque(build(), maxlen=0)
+    if not workload.caches:
         return run_epochs()
     deque(build(), maxlen=0)  # the first epoch, which fills the cache
     os.sync()
@@ -77,18 +81,20 @@ def _refuse_network(host: str, *arguments: object, **options: object) -> None:
     raise PermissionError(f"a peer may contact no host, but looked up {host}")
 
 
-def _time(build: Callable[[], Iterable], epochs: int, least_seconds: float) -> dict:
+def _time(build: Callable[[], Iterable], job: Job) -> dict:
     cpu, start = _cpu_seconds(), time.perf_counter()
     loader = build()
     items, first_batches = 0, []
     for done in count(1):
+        if WORKLOADS[job.workload].timed == "first":
+            shutil.rmtree(Path(job.scratch, "fastshard"), ignore_errors=True)
         iterator = iter(loader)
         items += sum(1 for _ in islice(iterator, 1))
         first_batches.append(time.perf_counter() - start)
         # Only a count: looking inside the items would cost more than the fastest loaders do.
         for _ in iterator:
             items += 1
-        if done % epochs == 0 and (seconds := time.perf_counter() - start) >= least_seconds:
+        if done % job.epochs == 0 and (seconds := time.perf_counter() - start) >= job.seconds:
             break
     cpu = _cpu_seconds() - cpu
     return {"seconds": seconds, "cpu_seconds": cpu, "first_batch": first_batches[0], "items": items, "epochs": done}

@@ -1,7 +1,7 @@
 """The table of workloads."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from benchmarks.contenders import LOCAL, PEERS, SUBJECT
 from benchmarks.data import SHARDS, Corpus
@@ -23,6 +23,8 @@ class Workload:
     peers: tuple[str, ...] = ("webdataset",)
     server: Server | None = None
     seconds: float = 0  # a timing repeats the epochs until this much has passed
+    # Whether each timed epoch starts with an empty cache folder, or all follow an untimed one.
+    timed: Literal["first", "later"] | None = None
     shorter: dict[str, int] = field(default_factory=dict)  # the samples in an epoch of each slow peer
 
     @property
@@ -48,6 +50,7 @@ class Workload:
 
 ORIGINALS, SMALL = Corpus("originals"), Corpus("160px")
 TORCH = ("torch",)
+FASTEST_PEERS = "dali", "ffcv", "torchdata"
 TEXT_PEERS = "webdataset-pillow", "dali", "spdl", "litdata"
 TENSOR_PEERS = "torch-dataloader", "spdl", "torchdata"
 
@@ -103,9 +106,12 @@ GROUPS = {
         Workload("pack-jsonl", "the same texts in JSON Lines", "pack", 65_536, 2, Corpus("text", "jsonl")),
     ],
     "peers": [
-        Workload("peers-originals", "training transform, ImageNet-sized JPEGs", "training", 2560, 2, ORIGINALS,
-                 peers=tuple(PEERS), seconds=3),
-        Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 2, SMALL, peers=tuple(PEERS),
+        Workload("peers-originals-first", "training transform, ImageNet-sized JPEGs, first epoch", "training", 5120,
+                 2.6, ORIGINALS, peers=FASTEST_PEERS, seconds=3, timed="first",
+                 shorter=dict.fromkeys(FASTEST_PEERS, 2560)),
+        Workload("peers-originals", "training transform, ImageNet-sized JPEGs, later epochs", "training", 5120, 3.5,
+                 ORIGINALS, peers=tuple(PEERS), seconds=3, timed="later", shorter=dict.fromkeys(PEERS, 2560)),
+        Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 3, SMALL, peers=tuple(PEERS),
                  seconds=3, shorter={name: 5120 for name in PEERS if name not in ("ffcv", "floor")}),
         Workload("peers-text", "text and labels, shuffled batches of 256", "shuffled_text", 262_144, 2, Corpus("text"),
                  peers=TEXT_PEERS, seconds=3, shorter={"webdataset-pillow": 65_536}),

@@ -1,4 +1,4 @@
-"""No loader: libjpeg-turbo decodes each cropped region from memory, through fastshard's binding, and that is all."""
+"""No loader: fastshard's decoder reads each cropped region from memory, and that is all."""
 
 import importlib
 import tempfile

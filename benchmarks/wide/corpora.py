@@ -134,6 +134,7 @@ def _write(path: Path, payloads: list[Fields], samples: range) -> None:
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         for number in samples:
             for name, data in {"cls": b"%d" % number, **payloads[number % len(payloads)]}.items():
+                data = photos.numbered(data, number) if name == "jpg" else data
                 member = tarfile.TarInfo(f"{number:08d}.{name}")
                 member.size = len(data)
                 tar.addfile(member, io.BytesIO(data))
