@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import tarfile
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 _WHOLE_URL = re.compile(r"\w[\w+.-]*://(?:[^?\n]*\?\w[^\n]*|\S*)")  # a typed URL may hold spaces
 _URL = re.compile(r"""(?<![\w+.-])\w[\w+.-]*://[^\s'"]*""")
@@ -73,13 +74,48 @@ def _redacted_command(command: str) -> str:
     return re.sub(r"""\?[\w-]+=[^\s'"]*""", "?...", command)
 
 
-class ShardError(ValueError, tarfile.ReadError):
+class Remedy(NamedTuple):
+    """One way out of an error. `{}` in `advice` stands for `option`, an argument as Python spells it."""
+
+    advice: str
+    option: str | None = None
+
+
+def skipping(what: str) -> Remedy:
+    return Remedy("pass {} " + what, "handler=fastshard.warn_and_continue")
+
+
+class DataError(ValueError):
+    """An error whose `remedies` are data, so that the command line can offer its own options."""
+
+    remedies: tuple[Remedy, ...] = ()
+
+    def _problem(self) -> str:
+        raise NotImplementedError
+
+    def describe(self, spellings: Mapping[str, str] | None = None) -> str:
+        """The message. Given `spellings` of the options, it leaves out the remedies whose option has none."""
+        offered = ", or ".join(
+            advice.format(option if spellings is None else spellings.get(option or ""))
+            for advice, option in self.remedies
+            if option is None or spellings is None or option in spellings
+        )
+        return self._problem() + (offered and f" {offered[0].upper()}{offered[1:]}.")
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+class ShardError(DataError, tarfile.ReadError):
     """A shard is damaged or cannot be read. `url`, `offset` and `cause` say which, where and why.
 
     Only `url` holds the URL whole, with any secret in it.
     """
 
-    def __init__(self, url: str, offset: int | None = None, cause: str = "") -> None:
+    def __init__(self, url: str, offset: int | None = None, cause: str = "", *remedies: Remedy) -> None:
         if offset is None:  # torch's loader raises a worker's error again from its text alone
             url, cause = "", url
         cause = without_secrets(cause, url)
@@ -87,15 +123,13 @@ class ShardError(ValueError, tarfile.ReadError):
         self.url = url
         self.offset = offset
         self.cause = cause
+        self.remedies = remedies
 
-    def __str__(self) -> str:
+    def _problem(self) -> str:
         return self.cause if self.offset is None else f"{redacted(self.url)}, at byte {self.offset:,}: {self.cause}"
 
-    def __repr__(self) -> str:
-        return f"ShardError({str(self)!r})"
 
-
-class DecodingError(ValueError):
+class DecodingError(DataError):
     """Field `k` of sample `key` in shard `url` cannot be decoded. `__cause__` is the codec's own error."""
 
     def __init__(
@@ -107,17 +141,13 @@ class DecodingError(ValueError):
         self.k = k
         self.sample = sample
         self.cause = cause
+        if k is not None or cause:
+            self.remedies = Remedy("repair the sample"), skipping("to decode() to skip it")
 
-    def __str__(self) -> str:
-        if self.k is None and not self.cause:  # torch's loader raises a worker's error again from its text alone
+    def _problem(self) -> str:
+        if not self.remedies:  # torch's loader raises a worker's error again from its text alone
             return str(self.url)
-        return (
-            f"cannot decode field {self.k!r} of sample {self.key!r} in {redacted(self.url)}: {self.cause}. "
-            "Repair the sample, or pass handler=fastshard.warn_and_continue to decode() to skip it."
-        )
-
-    def __repr__(self) -> str:
-        return f"DecodingError({str(self)!r})"
+        return f"cannot decode field {self.k!r} of sample {self.key!r} in {redacted(self.url)}: {self.cause}."
 
 
 class WorkerError(RuntimeError):

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastshard.errors import redacted
+from fastshard.errors import DataError, redacted
 
 # Control characters, line separators, the marks that reorder text, and bytes of a name that were not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_HANDLER_REMEDY = re.compile(r"(, or pass handler=fastshard\.\w+[ \w()]*|\. To skip the rest of it, pass a handler)\.$")
+_OPTIONS = {"require_end=False": "--no-require-end", "force=True": "--force"}
 
 
 def printable(text: str) -> str:
@@ -63,5 +63,4 @@ def error_text(error: BaseException) -> str:
     """The error without secrets, and with the remedies that a command offers in place of Python's."""
     if isinstance(error, OSError) and error.filename is not None:
         return f"{redacted(error.filename)}: {error.strerror}"
-    text = _HANDLER_REMEDY.sub(".", redacted(error))
-    return text.replace("pass require_end=False", "pass --no-require-end").replace("pass force=True", "pass --force")
+    return redacted(error.describe(_OPTIONS) if isinstance(error, DataError) else error)

@@ -5,7 +5,7 @@ from fastshard.tar._parser cimport GLOBAL_HEADER, OTHER, REGULAR, SPARSE, Parser
 
 import contextlib
 
-from fastshard.errors import ShardError
+from fastshard.errors import ShardError, skipping
 from fastshard.shards.grouping import duplicate_field, not_adjacent
 from fastshard.storage.compression import Damaged
 from fastshard.tar.members import Member, expand
@@ -27,10 +27,10 @@ def as_shard_error(url, parser=None):
     except (FileNotFoundError, PermissionError):
         raise
     except OSError as error:
-        cause = f"cannot read the shard: {str(error).rstrip('.')}. To skip the rest of it, pass a handler."
+        cause = f"cannot read the shard: {str(error).rstrip('.')}."
         # A printed cause could show the secrets in a URL.
         kind = ShardError if isinstance(error, Damaged) else ReadError
-        raise kind(url, 0 if parser is None else parser.offset, cause) from None
+        raise kind(url, 0 if parser is None else parser.offset, cause, skipping("to skip the rest of it")) from None
 
 
 cdef class SeenKeys:

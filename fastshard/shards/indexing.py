@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fastshard.errors import ShardError, redacted
+from fastshard.errors import Remedy, ShardError, redacted
 from fastshard.shards._checksums import SummingParser
 from fastshard.shards._samples import SampleReader, checksum, find_samples
 from fastshard.shards.fetch import OpenShards
@@ -110,7 +110,9 @@ def _is_due(url: str, index: bytes, sidecar: str, store: Store) -> bool:
                 url,
                 0,
                 "the shard does not match the checksums in its index, which was kept; 'fastshard verify' names the "
-                "samples. Copy the shard again or, if it was rewritten on purpose, pass force=True.",
+                "samples.",
+                Remedy("copy the shard again"),
+                Remedy("pass {} if it was rewritten on purpose", "force=True"),
             )
     return True
 
@@ -119,7 +121,7 @@ def _index_as(url: str, fd: int, require_end: bool) -> bytes:
     try:
         return index_bytes(f"/dev/fd/{fd}", require_end)
     except ShardError as error:
-        raise ShardError(url, error.offset, error.cause) from None
+        raise ShardError(url, error.offset, error.cause, *error.remedies) from None
 
 
 def index_bytes(path: str, require_end: bool = True, checksums: Sequence[int] = ()) -> bytes:

@@ -11,7 +11,7 @@ from posix.unistd cimport pread
 
 import os
 
-from fastshard.errors import ShardError
+from fastshard.errors import Remedy, ShardError, skipping
 
 cdef extern from * nogil:
     """
@@ -42,7 +42,7 @@ cdef enum:
     STREAM_PIECE = 16 << 20
 
 KINDS = ("file", "sparse", "hardlink", "symlink", "global", "other")
-REMEDY = "Copy the shard again, or pass handler=fastshard.warn_and_continue to skip the rest of it."
+REMEDIES = Remedy("copy the shard again"), skipping("to skip the rest of it")
 PACK_IT = "Make shards of it with 'fastshard pack FILE FOLDER'."
 LOOKALIKES = {
     b"version https://git-lfs": "this is a Git LFS pointer, not a tar file. Run 'git lfs pull'.",
@@ -292,13 +292,13 @@ cdef class Parser:
         raise ShardError(self.url, offset, cause)
 
     cdef int damaged(self, int64_t offset, const char* cause) except -1 with gil:
-        return self.fail(offset, f"{cause.decode()} {REMEDY}")
+        raise ShardError(self.url, offset, cause.decode(), *REMEDIES)
 
     cdef int _fail_cut(self) except -1:
         name = decode_name(self.name.data, self.name.size)
         present = self.window.end - self.data_offset
         sizes = f"{self.size:,} bytes declared, {present:,} present"
-        return self.fail(self.window.end, f"the shard ends inside {name!r} ({sizes}). {REMEDY}")
+        raise ShardError(self.url, self.window.end, f"the shard ends inside {name!r} ({sizes}).", *REMEDIES)
 
     cdef int _find_header(self) except -1 nogil:
         """Moves `position` past any end markers. Returns 0 at the end of the last archive."""
@@ -342,11 +342,14 @@ cdef class Parser:
                 return 0
             elif last and zeros <= max(RECORD, blocks & -blocks) + 1:  # other record sizes are powers of two
                 return 0
-            self.damaged(
-                start,
-                b"there are zeros where members should be, as an unfinished download leaves them (if they are only "
-                b"unusual padding, pass require_end=False).",
-            )
+            with gil:
+                raise ShardError(
+                    self.url,
+                    start,
+                    "there are zeros where members should be, as an unfinished download leaves them.",
+                    *REMEDIES,
+                    Remedy("pass {} if they are only unusual padding", "require_end=False"),
+                )
         self.origin = self.position
         return 0
 
@@ -356,10 +359,12 @@ cdef class Parser:
         if self.window.end < self.data_offset + self.size:
             self._fail_cut()
         if self.require_end:
-            self.fail(
+            raise ShardError(
+                self.url,
                 self.window.end,
-                "the shard stops without tar's end marker, so it was probably cut short. Copy it again, "
-                "or pass require_end=False if its writer omits the marker.",
+                "the shard stops without tar's end marker, so it was probably cut short.",
+                Remedy("copy it again"),
+                Remedy("pass {} if its writer omits the marker", "require_end=False"),
             )
         return 0
 

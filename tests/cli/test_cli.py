@@ -20,6 +20,7 @@ from shardlib import image_fields, jpeg, make_shards, run_script, tar_bytes, wri
 
 import fastshard
 from fastshard.cli.main import main
+from fastshard.cli.output import error_text
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e\"'"
 
@@ -342,3 +343,12 @@ def test_a_bad_option_exits_with_2(capsys, option):
     with pytest.raises(SystemExit, match="2"):
         main(["pack", "a", "b", f"--{option}"])
     assert "\x1b" not in capsys.readouterr().err
+
+
+def test_remedies_are_data_and_a_name_that_looks_like_one_is_left_alone(tmp_path):
+    path = tmp_path / "pass force=True.tar"
+    path.write_bytes(b"")
+    with pytest.raises(fastshard.ShardError, match=r"Copy the shard again, or pass handler=") as caught:
+        list(fastshard.WebDataset([path]))
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error_text(error) == f"{path}, at byte 0: the file is empty. Copy the shard again."
