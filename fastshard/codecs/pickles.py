@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from fastshard.codecs.allowlist import EVERYTHING, AllowClasses, allowed_names, is_allowed_by_default
 from fastshard.codecs.tensors import load_plain_tensors
+from fastshard.security import forbid
 
 # Fixed, because Python's default changes with its version, and the bytes with it.
 _PROTOCOL = 4
@@ -42,6 +43,7 @@ class RestrictedPickle:
         return self.Unpickler(file, **options).load()
 
     def loads(self, data: bytes) -> Any:
+        forbid("a pickle may not be loaded")
         stream = io.BytesIO(data)
         # Without frames, the unpickler calls read() for every opcode unless the stream has peek().
         return self.Unpickler(stream if data.startswith(_FRAMED) else io.BufferedReader(stream)).load()
@@ -49,6 +51,7 @@ class RestrictedPickle:
     def torch_loads(self, data: bytes) -> Any:
         import torch
 
+        forbid("a file from torch.save may not be loaded")
         # Not torch.load: it hands a TorchScript archive, which is code, to torch.jit.load, whatever the unpickler.
         if not data.startswith(_ZIP_MAGIC):
             return torch.serialization._legacy_load(io.BytesIO(data), "cpu", self, encoding="utf-8")

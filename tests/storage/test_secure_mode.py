@@ -1,6 +1,7 @@
 """webdataset's secure mode forbids here what it forbids there."""
 
 import os
+import pickle
 import subprocess
 import sys
 
@@ -55,3 +56,11 @@ def test_the_switch_reaches_spawned_workers(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="may not run"):
         next(iter(fastshard.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")))
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("field", ["pyd", "pkl", "pth"])
+def test_no_pickle_is_loaded(wds, field):
+    data = fastshard.torch_dumps(1) if field == "pth" else pickle.dumps(1)
+    with pytest.raises(wds.DecodingError) as caught:
+        wds.Decoder([])({"__key__": "a", field: data})
+    assert "enforce_security" in str(caught.value.__cause__)
