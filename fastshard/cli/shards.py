@@ -68,7 +68,7 @@ def named_shards(args: argparse.Namespace) -> tuple[list[str], ReadOptions]:
     return urls, options
 
 
-def read_samples(url: str, options: ReadOptions) -> Items:
+def read_samples(url: str, options: ReadOptions, index: Any = None) -> Items:
     """Any shard's samples, with errors in their places."""
     from fastshard.shards.remote import open_samples
     from fastshard.shards.scan import scan_shard
@@ -78,7 +78,7 @@ def read_samples(url: str, options: ReadOptions) -> Items:
         yield from read_rows(url, options, scan_shard(url, options))
         return
     try:
-        yield from open_samples(url, options, ahead=AHEAD)
+        yield from open_samples(url, options, ahead=AHEAD, index=index)
     except (ValueError, OSError) as error:
         yield error
 

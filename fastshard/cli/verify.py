@@ -170,8 +170,8 @@ def _items(checked: Checked, options: ReadOptions, wanted: bool) -> Items:
 
     url = checked.url
     if is_stream(url):
-        checked.indexed = stream_index(url, options)[0] is not None
-        return read_samples(url, options)
+        checked.indexed = (index := stream_index(url, options))[0] is not None
+        return read_samples(url, options, index)
     with open(local_path(url), "rb") as file:
         scan = (scan_headers if wanted else summed_scan)(file.fileno(), url, options)
         table = sidecar_table(file.fileno(), url, options.require_end)

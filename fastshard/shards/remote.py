@@ -19,8 +19,9 @@ from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, st
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, mismatch
 from fastshard.shards.lookahead import held_back
-from fastshard.shards.sidecars import stream_index
+from fastshard.shards.sidecars import Index, stream_index
 from fastshard.storage.files import changed, local_path, stamp_of
+from fastshard.storage.retry import GaveUp
 from fastshard.storage.streams import is_remote, is_stream
 from fastshard.tar._parser import Parser
 
@@ -33,15 +34,27 @@ _COPY_SIZE = 1 << 20
 
 
 def open_samples(
-    url: str, options: ReadOptions, first: int = 0, stop: int | None = None, step: int = 1, ahead: int = MAX_AHEAD
+    url: str,
+    options: ReadOptions,
+    first: int = 0,
+    stop: int | None = None,
+    step: int = 1,
+    ahead: int = MAX_AHEAD,
+    index: Index | None = None,
 ) -> Items:
-    """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them."""
+    """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them.
+
+    `index` is what `stream_index` gave, if the caller has asked it already.
+    """
     store, streamed = options.store, is_stream(url)
     partial = step == 1 and bool(first or stop is not None) and is_remote(url)
     cached = partial and store.caches(url)
     ranged = partial and not cached
     stream = None if ranged or not streamed else store.open_shard(url, ahead=ahead)
-    header, table = stream_index(url, options, stream)
+    try:
+        header, table = index or stream_index(url, options, stream)
+    except GaveUp as error:
+        return _guarded(url, options, stream, _failing(url, error), drains=False)
     if not streamed or (table is not None and (table[:, INDEX_LENGTH] == IRREGULAR).any()):
         items = grouped_samples(url, options, stream)
     elif stream is None and header and table is not None and not header.compressed and first < len(table):
@@ -58,6 +71,12 @@ def open_samples(
             items = stream_samples(Parser(stream, url, options.require_end), options)
     items = itertools.islice(items if table is None else _verified(url, items, table), first, stop, step)
     return _guarded(url, options, stream, items, drains=stop is not None and cached)
+
+
+def _failing(url: str, error: OSError) -> Items:
+    yield from ()
+    with as_shard_error(url):
+        raise error
 
 
 def _guarded(url: str, options: ReadOptions, stream: Any, items: Items, drains: bool) -> Items:

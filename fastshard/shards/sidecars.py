@@ -21,12 +21,14 @@ from fastshard.errors import IndexWarning, redacted
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.indexfile import CHECKSUM, HEADER_SIZE, BadIndex, Header, parse_header, read_header, read_table
 from fastshard.storage.files import local_path, open_file
+from fastshard.storage.retry import GaveUp
 from fastshard.storage.store import beside
 from fastshard.storage.streams import is_remote
 from fastshard.storage.urls import SIDECAR_SUFFIX
 
 T = TypeVar("T")
 Table = NDArray[np.int64]
+Index = tuple[Header, Table] | tuple[None, None]
 _BLOCK = 512
 TAIL = 16 << 10  # `tar --append` can add a sample inside the 10 KB of padding without changing the size
 _STALE = "is stale: the shard has changed"
@@ -47,6 +49,8 @@ def _optional(name: str, absent: tuple[type[OSError], ...], ignored: Any = OSErr
         yield
     except absent:
         pass
+    except GaveUp:  # the index may well exist, and reading on would drop its checksums
+        raise
     except (BadIndex, ignored) as error:
         cause = error if isinstance(error, BadIndex) else f"cannot be read ({error.strerror or error})"
         remedy = "It is ignored" + "; rebuild it with 'fastshard index', or delete it" * isinstance(error, BadIndex)
@@ -106,7 +110,7 @@ def sidecar_count(url: str, options: ReadOptions) -> int | None:
     return None
 
 
-def stream_index(url: str, options: ReadOptions, stream: Any = None) -> tuple[Header, Table] | tuple[None, None]:
+def stream_index(url: str, options: ReadOptions, stream: Any = None) -> Index:
     """Any shard's index. Remotely only the size shows freshness, and the checksums catch the rest."""
     if not options.takes_all:
         return None, None

@@ -6,8 +6,11 @@ import pytest
 from shardlib import make_shards
 
 import fastshard
+from fastshard.cli.main import main
 from fastshard.shards import counts
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.remote import open_samples
+from fastshard.storage import retry
 
 TIMM = {"splits": {"train": {"filenames": ["shard-000.tar"], "shard_lengths": [7]}, "val": {"num_samples": 1}}}
 
@@ -37,3 +40,18 @@ def test_a_web_server_is_asked_no_further_once_its_shards_are_too_large_to_count
     urls = [f"{nginx.url}/{number}.tar" for number in range(1024)]
     assert counts.stream_counts(urls, ReadOptions(), by_reading=True) is None
     assert len(nginx.requests()) < 200
+
+
+def test_verify_fetches_a_remote_sidecar_once(nginx):
+    fastshard.build_index(make_shards(nginx.root, [3]))
+    assert main(["verify", f"{nginx.url}/shard-000.tar"]) == 0
+    assert sum(request.path.endswith(".fsidx") for request in nginx.requests()) == 1
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_sidecar_that_does_not_arrive_fails_its_shard(faulty, monkeypatch, first):
+    fastshard.build_index(make_shards(faulty.root, [3]))
+    monkeypatch.setattr(retry, "RETRY_SECONDS", 0.01)
+    faulty.always = {"status": 429}
+    (error,) = open_samples(f"{faulty.url}/shard-000.tar", ReadOptions(), first)
+    assert isinstance(error, fastshard.ShardError) and "fsidx: the server answered 429" in str(error)
