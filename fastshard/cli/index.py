@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser)
     parser.add_argument("--missing", action="store_true", help="keep the indexes that are fresh")
     parser.add_argument("--force", action="store_true", help="also replace a fresh index whose checksums differ")
+    parser.add_argument("--seek-points", action="store_true", help="also store where each JPEG's blocks begin")
     parser.add_argument(
         "--jobs", type=at_least(1), metavar="N", help="shards to read at once (default: one a core, at least 8)"
     )
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fastshard.shards.indexing import index_shard, reading_threads
+    from fastshard.shards.seekpoints import write_seek_points
     from fastshard.shards.sidecars import stream_index
     from fastshard.shards.threads import in_threads
 
@@ -29,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
         try:
             kept = stream_index(url, options)[0] if args.missing else None
             samples = kept.samples if kept else index_shard(url, args.require_end, args.storage_options, args.force)
+            if args.seek_points:
+                write_seek_points(url, options)
             return {"shard": redacted(url), "samples": samples, "kept": kept is not None}
         except (ValueError, OSError) as error:
             return {"shard": redacted(url), "error": error_text(error)}

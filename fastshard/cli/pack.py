@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--splits", action=argparse.BooleanOptionalAction, help="whether SRC has splits, each to get a folder in DST")
     add("--classes", metavar="FILE", help="number the classes as this classes.json, or list of names, does")
     add("--own-numbers", action=argparse.BooleanOptionalAction, help="whether labels that are numbers stay as they are")
+    add("--seek-points", action="store_true", help="also store where each JPEG's blocks begin")
     add("--dry-run", action="store_true", help="only show how the first samples are read")
     add("--scratch", metavar="DIR", help="for temporary copies of the data (default: DST, or for a bucket $TMPDIR)")
     add("--overwrite", action="store_true", help="replace the shards in DST")

@@ -16,7 +16,7 @@ from fastshard.packing.places import Place
 from fastshard.shards.indexing import index_shard
 from fastshard.shards.threads import in_threads
 from fastshard.storage.store import Store
-from fastshard.storage.urls import CLASSES, MANIFEST, SHARD_SUFFIXES, SIDECAR_SUFFIX
+from fastshard.storage.urls import CLASSES, MANIFEST, POINTS_SUFFIX, SHARD_SUFFIXES, SIDECAR_SUFFIX
 
 WORK = ".fastshard-pack"
 _PLAN = "plan.json"
@@ -139,4 +139,4 @@ class Destination:
 
 
 def _is_ours(name: str) -> bool:
-    return bool(_OUR_SHARD.fullmatch(name.removesuffix(SIDECAR_SUFFIX)))
+    return bool(_OUR_SHARD.fullmatch(name.removesuffix(SIDECAR_SUFFIX).removesuffix(POINTS_SUFFIX)))

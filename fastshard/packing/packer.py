@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import math
 import os
@@ -26,10 +27,11 @@ from fastshard.packing.reading.finding import find, items_by_split
 from fastshard.packing.reading.labels import Numbering, number_labels
 from fastshard.packing.reading.splits import kind_of, split_in
 from fastshard.packing.report import PackReport, combined
-from fastshard.packing.tasks import Progress, Runner, no_progress
+from fastshard.packing.tasks import Progress, Runner, Tick, no_progress
 from fastshard.packing.tree import Tree
 from fastshard.packing.writing import Split, Writer, nothing_to_pack
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.seekpoints import write_seek_points
 from fastshard.storage.files import local_path
 from fastshard.storage.schemes import is_remote
 from fastshard.storage.store import Store
@@ -66,6 +68,7 @@ def pack(
     quoting: str | None = None,
     header: bool | None = None,
     encoding: str = "utf-8",
+    seek_points: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     require_end: bool = True,
@@ -130,7 +133,17 @@ def pack(
             reused = {name: len(manifest.get("shards", ())) for name, manifest in results.items()}
             for name in [name for name, manifest in results.items() if not manifest]:
                 results[name], reused[name] = writer.write(found[name], targets[name], source.left_out, source.notes)
+    if seek_points:
+        urls = [targets[name].folder.path(shard["name"]) for name in found for shard in results[name]["shards"]]
+        runner.run([functools.partial(_add_points, url, options) for url in urls], len(urls), "shard", "seek points")
     return combined({name: _finished(reports[name], targets[name], results[name], reused[name]) for name in found})
+
+
+def _add_points(url: str, options: ReadOptions, tick: Tick | None = None) -> int:
+    write_seek_points(url, options)
+    if tick:
+        tick(1)
+    return 1
 
 
 def _check(counts: dict[str, Any], seed: int, workers: int | None, scratch: Path | None) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
 from fastshard.shards.indexfile import mismatch
 from fastshard.shards.scan import UNREADABLE
-from fastshard.storage.files import changed, open_file, stamp_of
+from fastshard.storage.files import changed, local_path, open_file, stamp_of
+from fastshard.storage.urls import POINTS_SUFFIX
 from fastshard.tar._parser import Parser
+from fastshard.vision.jpeg import shelf
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
 MAX_GROUPS = 100_000  # past MAX_OPEN shards, the samples whose members are remembered
@@ -41,6 +43,8 @@ class OpenShards:
         url = self._urls[shard]
         if shard not in self._open and len(self._open) >= MAX_OPEN:
             self._forget(next(iter(self._open)))
+        if shard not in self._open and self._opener is open_file:
+            shelf.offer(local_path(url) + POINTS_SUFFIX)
         by_name = shard in self._open and self._opener is open_file
         entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (self._opener(url), url)
         if stamp_of(entry[0], url if by_name else None) != stamp:

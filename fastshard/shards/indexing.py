@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import os
 import shutil
@@ -32,6 +31,7 @@ from fastshard.shards.indexfile import (
 )
 from fastshard.shards.remote import decompressed_copy
 from fastshard.shards.scan import Scan, scan_headers
+from fastshard.shards.seekpoints import write_seek_points
 from fastshard.shards.sidecars import ABSENT_REMOTELY, TAIL, probe, sidecar_path
 from fastshard.shards.threads import SCAN_THREADS, in_threads
 from fastshard.storage.files import open_file, stamp_of
@@ -46,7 +46,12 @@ _BLOCK = 512
 
 
 def build_index(
-    urls: Urls, *, require_end: bool = True, storage_options: Mapping[str, Any] | None = None, force: bool = False
+    urls: Urls,
+    *,
+    require_end: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    force: bool = False,
+    seek_points: bool = False,
 ) -> int:
     """Reads each shard whole, writes `<shard>.fsidx` beside it, and returns the total number of samples.
 
@@ -54,8 +59,15 @@ def build_index(
 
     A damaged shard raises, and gets no index. One that differs from the checksums in its fresh sidecar raises too,
     unless `force` says to replace them. `require_end=False` accepts shards without tar's end marker.
+    `seek_points` also writes `<shard>.fspts`, with which the first epoch decodes JPEG crops as quickly as later ones.
     """
-    index = functools.partial(index_shard, require_end=require_end, storage_options=storage_options, force=force)
+
+    def index(url: str) -> int:
+        samples = index_shard(url, require_end, storage_options, force)
+        if seek_points:
+            write_seek_points(url, ReadOptions(require_end=require_end, store=Store(storage_options)))
+        return samples
+
     return sum(in_threads(index, expand_urls(urls, storage_options), reading_threads()))
 
 

@@ -25,7 +25,7 @@ Options = Mapping[str, Any] | None
 
 MAX_SHARDS = 5_000_000
 SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
-SIDECAR_SUFFIX = ".fsidx"
+SIDECAR_SUFFIX, POINTS_SUFFIX = ".fsidx", ".fspts"
 CLASSES, MANIFEST = "classes.json", "pack.json"
 _PROBED_NAMES = 64  # in a longer brace pattern, a remote folder needs its final slash
 
@@ -43,7 +43,7 @@ class ShardList(list[str]):
 
 def is_companion(url: str) -> bool:
     """Whether `url` is one of the files that we write beside shards."""
-    return url.endswith(SIDECAR_SUFFIX) or url.rpartition("/")[2] in (CLASSES, MANIFEST)
+    return url.endswith((SIDECAR_SUFFIX, POINTS_SUFFIX)) or url.rpartition("/")[2] in (CLASSES, MANIFEST)
 
 
 def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:

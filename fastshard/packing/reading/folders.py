@@ -101,7 +101,10 @@ def _walk(
 
 def _holds_shards(entries: list[Entry]) -> bool:
     shards = sum("/" not in stem and file.path.endswith(SHARD_SUFFIXES) for stem, _, file in entries)
-    others = sum("/" in stem or field not in ("fsidx", "json", "parquet", "md") for stem, field, _ in entries) - shards
+    others = (
+        sum("/" in stem or field not in ("fsidx", "fspts", "json", "parquet", "md") for stem, field, _ in entries)
+        - shards
+    )
     return shards > 0 and shards >= others and not any(entry.file.archive for entry in entries)
 
 

@@ -172,7 +172,7 @@ def _layout(root: str, split: str, branch: Branch, main: str, known: set[str], s
             inside[top].add(rest)
             kinds.add((top, slot_of(field)[1]))
         else:
-            loose += field not in ("fsidx", "json", "parquet", "md")
+            loose += field not in ("fsidx", "fspts", "json", "parquet", "md")
     places = branch.places(main)
     tops = {place.partition("/")[0] for place in places} - {""}
     fields = Counter(entry.field for entry in branch.entries)

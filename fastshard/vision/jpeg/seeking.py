@@ -6,7 +6,7 @@ import importlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from fastshard.vision.jpeg import cache
+from fastshard.vision.jpeg import cache, shelf
 from fastshard.vision.jpeg._scan import RowReader, Scan, instruction_sets
 from fastshard.vision.jpeg.records import LEAST_PHOTO_SIZE, key_of
 
@@ -46,7 +46,7 @@ def points_for(photo: bytes | bytearray | memoryview, scan: Scan) -> bytes | Non
     if len(photo) < LEAST_PHOTO_SIZE or not budget.allows(len(photo)):
         return survey.find_points(scan)
     key, start = key_of(photo), time.perf_counter()
-    points = cache.load(key, scan.points_size)
+    points = shelf.load(key, scan.points_size) or cache.load(key, scan.points_size)
     budget.charge(start)
     if points is None and (points := survey.find_points(scan)) is not None:
         start = time.perf_counter()
