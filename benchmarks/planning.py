@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import fastshard
-from fastshard.order._shuffle import Plan
-from fastshard.pipeline.source import Lane
+from fastshard.order._shuffle import Interleaver
+from fastshard.plan.order import Lane
 
 SHARDS, PER_SHARD, RANKS = 200_000, 10_000, 1024
 SEEK_SAMPLES, BATCH = 1_000_000, 256
@@ -22,8 +22,8 @@ def plan_one_rank(folder: Path) -> int:
     dataset = fastshard.WebDataset(
         f"{folder}/{{000000..{SHARDS - 1}}}.tar", shardshuffle=True, rank=7, world_size=RANKS
     )
-    segments = dataset.shuffle(10_000).program().planner(dataset.numbered_epoch(0)).segments(Lane(7, RANKS), seed=0)
-    plan = Plan([segment.stop - segment.start for segment in segments], 16, 10_000, 0)
+    segments = dataset.shuffle(10_000).plan().order(dataset.numbered_epoch(0)).segments(Lane(7, RANKS), 0)
+    plan = Interleaver([segment.stop - segment.start for segment in segments], 16, 10_000, 0)
     block = np.empty(1 << 16, np.int64)
     return sum(iter(lambda: plan.fill(block), 0))
 

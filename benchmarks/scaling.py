@@ -14,7 +14,9 @@ from PIL import Image
 import fastshard
 from benchmarks import datasets
 from benchmarks.programs import AUGMENT
-from fastshard.pipeline.planner import chunks_of
+from fastshard.engine.stream_reader import walker_here
+from fastshard.plan.notes import Notes
+from fastshard.plan.order import Cutter, Lane
 
 SAMPLES, BATCH, WARM_UP, BATCHES = 100_000, 64, 64, 384
 PAUSE, BURST = 0.012, 32
@@ -50,8 +52,8 @@ def cpu_per_batch(loader: Iterable, burst: int) -> tuple[float, float]:
 
 def planner_rate(dataset: fastshard.WebDataset) -> float:
     start = time.process_time()
-    blocks = dataset.program().planner(dataset.numbered_epoch(0)).blocks(0, None)
-    return sum(chunk.samples for chunk in chunks_of(blocks, lambda: BATCH, None)) / (time.process_time() - start)
+    cutter = Cutter(dataset.plan().order(dataset.numbered_epoch(0)).blocks(Lane(0, 1), 0, Notes(), walker_here(None)))
+    return sum(iter(lambda: len(cutter.take(BATCH)), 0)) / (time.process_time() - start)
 
 
 def main(folder: Path) -> None:

@@ -5,6 +5,7 @@ from ._webdataset import (
     extradatasets as extradatasets,
     filters as filters,
     handlers as handlers,
+    pipeline as pipeline,
     pytorch as pytorch,
     replace_webdataset as replace_webdataset,
     shardlists as shardlists,
@@ -76,12 +77,7 @@ from .codecs import (
     torch_loads as torch_loads,
     torch_video as torch_video,
 )
-from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
-from .loader.dataloader import DataLoader as DataLoader
-from .loader.webloader import WebLoader as WebLoader
-from .packing.choices import AmbiguousSourceError as AmbiguousSourceError
-from .packing.packer import pack as pack
-from .pipeline.combining import (
+from .datasets.combining import (
     FluidWrapper as FluidWrapper,
     MockDataset as MockDataset,
     RandomMix as RandomMix,
@@ -90,13 +86,18 @@ from .pipeline.combining import (
     with_epoch as with_epoch,
     with_length as with_length,
 )
-from .pipeline.dataset import WebDataset as WebDataset
-from .pipeline.fluent import FluidInterface as FluidInterface
-from .pipeline.pipeline import DataPipeline as DataPipeline
-from .pipeline.random_access import ShardDataset as ShardDataset
-from .pipeline.stage import PipelineStage as PipelineStage
+from .datasets.pipeline import DataPipeline as DataPipeline
+from .datasets.shard_dataset import ShardDataset as ShardDataset
+from .datasets.webdataset import WebDataset as WebDataset
+from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
+from .loader.dataloader import DataLoader as DataLoader
+from .loader.webloader import WebLoader as WebLoader
+from .packing.choices import AmbiguousSourceError as AmbiguousSourceError
+from .packing.packer import pack as pack
 from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
+from .stages.fluent import FluidInterface as FluidInterface
+from .stages.stage import PipelineStage as PipelineStage, Stage as Stage
 from .vision.steps import ScaledDecoding as ScaledDecoding
 from .vision.transform import ImageTransform as ImageTransform
 

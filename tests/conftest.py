@@ -10,6 +10,7 @@ from shardlib import make_shards
 def pytest_addoption(parser):
     parser.addoption("--tar-corpus", type=Path, help="a folder of tar files to compare with GNU tar")
     parser.addoption("--photos", type=Path, help="a folder of JPEG files to compare with Pillow")
+    parser.addoption("--programs", type=int, default=40, help="how many pipelines the test of the promises draws")
     parser.addoption("--soak-epochs", type=int, default=60, help="the length of the soak test")
 
 

@@ -17,7 +17,7 @@ __getattr__, __dir__, _ = lazy_loader.attach(__name__, MODULES)
 def replace_webdataset() -> None:
     """Makes later imports of `webdataset` and its modules give fastshard's. Call it before those imports."""
     sys.modules["webdataset"] = sys.modules["fastshard"]
-    for name in MODULES | {"pipeline"}:
+    for name in MODULES:
         sys.modules[f"webdataset.{name}"] = importlib.import_module(f"fastshard.{name}")
 
 

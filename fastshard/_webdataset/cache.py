@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastshard.pipeline.tarstages import TarfileToSamples
+from fastshard.stages.tars import TarfileToSamples
 
 __all__ = [
     "cached_tarfile_samples",

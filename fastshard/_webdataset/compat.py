@@ -1,9 +1,9 @@
 """The names of `webdataset.compat`."""
 
+from fastshard.datasets.combining import FluidWrapper
+from fastshard.datasets.webdataset import WebDataset
 from fastshard.loader.webloader import WebLoader
-from fastshard.pipeline.combining import FluidWrapper
-from fastshard.pipeline.dataset import WebDataset
-from fastshard.pipeline.fluent import FluidInterface
+from fastshard.stages.fluent import FluidInterface
 
 __all__ = [
     "FluidInterface",

@@ -1,6 +1,6 @@
 """The names of `webdataset.extradatasets`."""
 
-from fastshard.pipeline.combining import MockDataset, with_epoch, with_length
+from fastshard.datasets.combining import MockDataset, with_epoch, with_length
 
 __all__ = [
     "MockDataset",

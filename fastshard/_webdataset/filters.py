@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fastshard.pipeline.batching import (
+from fastshard.stages.batches import (
     Batched as batched,
     Bucketed as bucketed,
     Unbatched as unbatched,
@@ -12,7 +12,7 @@ from fastshard.pipeline.batching import (
     default_collation_fn,
     listed,
 )
-from fastshard.pipeline.fields import (
+from fastshard.stages.fields import (
     Associate as associate,
     Decode as decode,
     Map as map,
@@ -23,19 +23,17 @@ from fastshard.pipeline.fields import (
     getfirst,
     transform_with,
 )
-from fastshard.pipeline.flow import (
+from fastshard.stages.filters import (
     Cached,
-    Detshuffle as detshuffle,
     Rsample as rsample,
     Select as select,
-    Shuffle as shuffle,
     Slice as slice,
-    shuffle_items as _shuffle,
 )
-from fastshard.pipeline.handlers import reraise_exception
-from fastshard.pipeline.patterns import ExtractKeys as extract_keys, RenameKeys as rename_keys, Xdecode as xdecode
-from fastshard.pipeline.stage import identity, pipelinefilter
-from fastshard.pipeline.watching import info, log_keys
+from fastshard.stages.handlers import reraise_exception
+from fastshard.stages.patterns import ExtractKeys as extract_keys, RenameKeys as rename_keys, Xdecode as xdecode
+from fastshard.stages.shuffles import Detshuffle as detshuffle, Shuffle as shuffle, shuffle_items as _shuffle
+from fastshard.stages.stage import identity, pipelinefilter
+from fastshard.stages.watching import info, log_keys
 
 __all__ = [
     "Cached",

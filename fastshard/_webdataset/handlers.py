@@ -1,6 +1,6 @@
 """The names of `webdataset.handlers`."""
 
-from fastshard.pipeline.handlers import (
+from fastshard.stages.handlers import (
     ignore_and_continue,
     ignore_and_stop,
     reraise_exception,

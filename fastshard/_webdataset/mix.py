@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastshard._webdataset import lend_names
-from fastshard.pipeline.combining import RandomMix, RoundRobin
-from fastshard.pipeline.mixing import mix
+from fastshard.datasets.combining import RandomMix, RoundRobin
+from fastshard.datasets.mixing import mix
 
 __all__ = [
     "RandomMix",

@@ -1,8 +1,8 @@
 """The names of `webdataset.tariterators`."""
 
 from fastshard._webdataset.cache import cached_tarfile_to_samples
-from fastshard.pipeline.handlers import reraise_exception
-from fastshard.pipeline.tarstages import (
+from fastshard.stages.handlers import reraise_exception
+from fastshard.stages.tars import (
     TarfileToSamples as tarfile_to_samples,
     base_plus_ext,
     group_by_keys,

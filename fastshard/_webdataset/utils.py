@@ -1,10 +1,10 @@
 """The names of `webdataset.utils`."""
 
+from fastshard.datasets.combining import repeatedly
 from fastshard.order._shuffle import mix_seed as make_seed
-from fastshard.pipeline.combining import repeatedly
-from fastshard.pipeline.epochs import pytorch_worker_info, pytorch_worker_seed
-from fastshard.pipeline.stage import PipelineStage, identity
+from fastshard.ranks.place import pytorch_worker_info, pytorch_worker_seed
 from fastshard.security import enforce_security
+from fastshard.stages.stage import PipelineStage, identity
 
 __all__ = [
     "PipelineStage",

@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from torch.utils.data import DistributedSampler
 
+from fastshard.integrations.guards import NotForAccelerate
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.indices import inner_sampler
-from fastshard.loader.state import encode_generator
-from fastshard.loader.state_moves import after_batches, before_last_batch
+from fastshard.loader.state_format import after_batches, before_last_batch
 from fastshard.loader.webloader import WebLoader
 from fastshard.loader.work import Kind
-from fastshard.pipeline.guards import NotForAccelerate
 
 __all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
 
@@ -26,7 +24,7 @@ _END = object()
 def _base(loader: DataLoader[Any] | WebLoader) -> DataLoader[Any]:
     if not isinstance(loader, (DataLoader, WebLoader)):
         raise TypeError(f"expected a fastshard.DataLoader or WebLoader, got {type(loader)}")
-    return loader._loader if isinstance(loader, WebLoader) else loader
+    return loader.pipeline[0] if isinstance(loader, WebLoader) else loader
 
 
 class PreparedLoader:
@@ -42,8 +40,11 @@ class PreparedLoader:
         base = _base(loader)
         if accelerator.split_batches or accelerator.dispatch_batches:
             raise ValueError("each rank loads its own batches, so split_batches and dispatch_batches must be off")
-        self._sampler = inner_sampler(base._index_sampler)
-        unsplit = type(self._sampler).__module__ == "torch.utils.data.sampler" and base._work().kind is Kind.SAMPLED
+        self._sampler = inner_sampler(base.checkpointer().sampler)
+        unsplit = (
+            type(self._sampler).__module__ == "torch.utils.data.sampler"
+            and base.checkpointer().work.kind is Kind.SAMPLED
+        )
         if unsplit and accelerator.num_processes > 1:
             raise ValueError(
                 f"every rank would read all samples with a {type(self._sampler).__name__}; "
@@ -59,7 +60,7 @@ class PreparedLoader:
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
         if isinstance(self._sampler, DistributedSampler):
-            self._sampler.set_epoch(_base(self.loader)._state(between_epochs=True)["epoch"])
+            self._sampler.set_epoch(self.loader.checkpointer().state(between_epochs=True)["epoch"])
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:
@@ -77,7 +78,7 @@ class PreparedLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. After an epoch's last batch, that is the next one's start."""
         state = self.loader.state_dict()
-        return before_last_batch(state) if self.loader._delivered() else state
+        return before_last_batch(state) if self.loader.checkpointer().delivered else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
@@ -95,15 +96,11 @@ def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
     if num_batches < 0:
         raise ValueError(f"num_batches must not be negative, but is {num_batches}")
     inner = loader.loader if isinstance(loader, PreparedLoader) else loader
-    work = _base(inner)._work()
-    state = inner._state(between_epochs=True)
+    _base(inner)
+    state = inner.checkpointer().state(between_epochs=True)
     if state["batches"] == num_batches:  # load_state has put it there already
         return loader
     if state["batches"]:
         raise ValueError(f"the loaded state is at batch {state['batches']}, not {num_batches}; it needs no skipping")
-    state = after_batches(state, num_batches)
-    state["dropped"] = work.kind is Kind.PLANNED and work.program().may_drop
-    state["generator"] = encode_generator(torch.get_rng_state())  # for stages after a WebLoader
-    state["base_seed"] = int(torch.empty((), dtype=torch.int64).random_(generator=_base(inner).generator))
-    inner.load_state_dict(state)
+    inner.load_state_dict(after_batches(state, num_batches))
     return loader

@@ -10,10 +10,10 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import has_length
 
+from fastshard.datasets.pipeline import DataPipeline
 from fastshard.integrations.accelerate import PreparedLoader
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.webloader import WebLoader
-from fastshard.pipeline.pipeline import DataPipeline
 
 __all__ = ["Trainer"]
 

@@ -10,15 +10,18 @@ import torch
 import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from fastshard.loader import lightning, mapstyle, state
+from fastshard.datasets.pipeline import DataPipeline, iterates_as_built
+from fastshard.integrations import lightning
+from fastshard.integrations.guards import NotForAccelerate
+from fastshard.loader import mapstyle
 from fastshard.loader.iterator import LoaderIterator
-from fastshard.loader.position import Tracker, unpack_keys
+from fastshard.loader.progress import Tracker, unpack_keys
+from fastshard.loader.state import Checkpointer
 from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
-from fastshard.pipeline.batching import Batched
-from fastshard.pipeline.guards import NotForAccelerate
-from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
+from fastshard.plan.explaining import describe
 from fastshard.pool.collate import default_collate, faster
+from fastshard.stages.batches import Batched
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -108,74 +111,69 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @Reading
     def stats(self) -> Stats:
         """Counts and timings of the latest epoch."""
-        return self._tracker.progress.stats
+        return self._tracker.latest.stats
 
     @Reading
     def last_keys(self) -> list[Any]:
         """The keys, or a map-style dataset's indices, of the samples in the batch just delivered."""
-        return unpack_keys(self._tracker.progress.keys)
+        return unpack_keys(self._tracker.latest.position.keys)
 
     def __len__(self) -> int:
         if not iterates_as_built(self.dataset) or type(self.dataset).__len__ is not DataPipeline.__len__:  # type: ignore[attr-defined]
             return super().__len__()
-        work = self._work()
-        return work.dataset.length_under(work.batcher(), max(1, self.num_workers), work.kind is Kind.PLANNED)
+        work = self.checkpointer().work
+        return work.dataset.length_under(work.batcher, work.workers)
+
+    def checkpointer(self) -> Checkpointer:
+        """What is behind `state_dict` and `load_state_dict`, for integrations with trainers."""
+        options = self.batch_size, self.collate_fn, self.drop_last, self.fuse, self.seed, max(1, self.num_workers)
+        work = Work(self.dataset, self._auto_collation, *options)
+        return Checkpointer(work, self._tracker, self._index_sampler, self.shuffle_buffer, self.in_order)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as a few KB of plain data."""
+        """The position after the last batch delivered, as plain data that always has the same keys."""
         return lightning.state_for_caller(self)
-
-    def _state(self, between_epochs: bool = False) -> dict[str, Any]:
-        return state.save(self, between_epochs)
-
-    def _delivered(self) -> int:
-        """The batches so far of an epoch that is being iterated, else 0."""
-        position = self._tracker.progress.position
-        return position.batches if position else 0
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from a saved position."""
-        state.load(self, state_dict)
+        self.checkpointer().load(state_dict)
         self._iterator = None  # persistent workers would not have the saved epoch's seeds
 
     def explain(self) -> None:
-        """Prints how an epoch will run: the order, what is fused, and how to fuse what is not."""
-        work = self._work()
+        """Prints how an epoch will run: the order and its seed, what is fused, and how it resumes."""
+        checkpointer = self.checkpointer()
+        work = checkpointer.work
         where = f"{self.num_workers} workers: {work.kind.value}" if self.num_workers else "no workers"
         lines: list[str] = []
         if work.kind is Kind.SAMPLED:
             stacks = work.batching and faster(work.collate_fn) is default_collate
             lines += mapstyle.describe(work.dataset, stacks, self.fuse)
-        elif iterates_as_built(work.dataset):
-            lines += work.program().describe(self.fuse)
-            if work.batching and any(isinstance(stage, Batched) for stage in work.dataset.pipeline[-1:]):
+        elif work.plan is not None:
+            lines += describe(work.plan, self.fuse)
+            if work.batching and any(isinstance(stage, Batched) for stage in work.plan.stages[-1:]):
                 lines.append("the dataset's batches are batched again; pass batch_size=None unless you mean that")
         if self.shuffle_buffer:
             lines.append(f"all workers' samples are mixed in a reservoir of {self.shuffle_buffer} before collation")
         if not self.fuse:
             lines.append("nothing is fused, because fuse=False")
+        run = checkpointer.next_run()
+        seeds = [run.epoch] * work.is_seeded + list(run.nested)
+        lines += [f"the seed is {' and, inside it, '.join(str(epoch.seed) for epoch in seeds)}"] * bool(seeds)
+        if work.kind is Kind.WHOLE and work.has_state and not self.shuffle_buffer:
+            lines.append("resuming goes through the dataset's own load_state_dict")
+        elif (reason := checkpointer.why_it_replays()) is not None:
+            lines.append(f"resuming replays the epoch so far, since {reason}")
+        else:
+            lines.append("resuming jumps to the saved batch")
         print("\n  ".join([f"{type(self.dataset).__name__}, {where}", *lines]))
 
-    def _work(self) -> Work:
-        kind = Kind.WHOLE if isinstance(self.dataset, IterableDataset) else Kind.SAMPLED
-        if iterates_as_built(self.dataset) and self.dataset.program().plannable:  # type: ignore[attr-defined]
-            kind = Kind.PLANNED
-        return Work(
-            kind,
-            self.dataset,
-            self._auto_collation,
-            self.batch_size,
-            self.collate_fn,
-            self.drop_last,
-            self.fuse,
-            self.seed,
-        )
-
     def _get_iterator(self) -> LoaderIterator:
-        return LoaderIterator(self)
+        return LoaderIterator(self, self._target_device)
 
     def __iter__(self) -> LoaderIterator:
         lightning.before_iteration(self)
+        if self._tracker.evens:
+            self._tracker.give_back_peek(self.checkpointer().counter, self.__len__)
         if isinstance(self._iterator, LoaderIterator) and not self._iterator.reusable:
             self._iterator = None  # its persistent workers have died, so start new ones
         return super().__iter__()  # type: ignore[return-value]

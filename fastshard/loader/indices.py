@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fastshard.loader.position import Position, digest_keys
-from fastshard.loader.seeding import OwnGenerators, reseed
+from fastshard.engine.seeding import OwnGenerators, reseed
+from fastshard.loader.progress import Run, digest_keys
 
 _END = object()
 
@@ -26,7 +26,7 @@ def own_generator(sampler: Any) -> torch.Generator | None:
 
 def seeded(start: Callable[[], Iterator[Any]], seed: int) -> Iterator[Any]:
     """The indices of a sampler that draws from global generators of its own."""
-    generators = OwnGenerators(any_thread=True)
+    generators = OwnGenerators(any_thread=True, goes_on=True)
     with generators:
         reseed(seed)
         indices = start()
@@ -38,37 +38,37 @@ def seeded(start: Callable[[], Iterator[Any]], seed: int) -> Iterator[Any]:
         yield index
 
 
-def recorded(indices: Iterator[Any], sampler: Any, position: Position) -> Iterator[Any]:
+def recorded(indices: Iterator[Any], sampler: Any, run: Run) -> Iterator[Any]:
     def note() -> Iterator[Any]:
         # Samplers draw when they are first read, which may be well after iter(loader).
-        position.sampler_generator = (own_generator(sampler) or torch.default_generator).get_state()
+        run.sampler_generator = (own_generator(sampler) or torch.default_generator).get_state()
         epoch = getattr(inner_sampler(sampler), "epoch", None)
-        position.sampler_epoch = epoch if type(epoch) is int else None
+        run.sampler_epoch = epoch if type(epoch) is int else None
         yield from ()
 
     return itertools.chain(note(), indices)
 
 
-def resumed(start: Callable[[], Iterator[Any]], sampler: Any, position: Position, batching: bool) -> Iterator[Any]:
-    """The indices after `position`. Nothing is loaded for those that it skips."""
-    if position.sampler_epoch is not None and hasattr(inner_sampler(sampler), "set_epoch"):
-        inner_sampler(sampler).set_epoch(position.sampler_epoch)
+def resumed(start: Callable[[], Iterator[Any]], sampler: Any, run: Run, batching: bool) -> Iterator[Any]:
+    """The indices after the run's position. Nothing is loaded for those that it skips."""
+    if run.sampler_epoch is not None and hasattr(inner_sampler(sampler), "set_epoch"):
+        inner_sampler(sampler).set_epoch(run.sampler_epoch)
     generator = own_generator(sampler) or torch.default_generator
     before = generator.get_state()
-    if position.own_rank and position.sampler_generator is not None:
-        generator.set_state(position.sampler_generator)
+    if run.own_rank and run.sampler_generator is not None:
+        generator.set_state(run.sampler_generator)
     indices = start()
-    last = collections.deque(itertools.islice(indices, position.batches), 1)
+    last = collections.deque(itertools.islice(indices, run.position.batches), 1)
     drew = not torch.equal(generator.get_state(), before)
     if generator is torch.default_generator:
         generator.set_state(before)
-    if drew and not position.own_rank:
+    if drew and not run.own_rank:
         raise ValueError(
             "the sampler draws from this rank's generator, which another rank's state does not hold. "
             "Save each rank's own state, or use DistributedSampler or DataLoader(seed=...)."
         )
     keys = [] if not last else last[0] if batching or type(last[0]) is list else [last[0]]
-    if position.keys_digest not in (None, digest_keys(keys)):
+    if run.keys_digest not in (None, digest_keys(keys)):
         raise ValueError(
             "the sampler does not repeat the order that the state was saved in. Seed it by the epoch, or pass "
             "DataLoader(seed=...), which seeds the generators of torch, numpy and random for it."

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd import profiler
@@ -14,27 +14,31 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
 from torch.utils.data.graph_settings import apply_sharding
 
+from fastshard.engine.parcels import ShelfFile
+from fastshard.engine.stream_reader import StreamReader
+from fastshard.engine.worker_loop import LoaderWorker
 from fastshard.errors import WorkerError
-from fastshard.loader.agreement import Agreement
-from fastshard.loader.feeding import Feeder
-from fastshard.loader.position import Position, Progress
-from fastshard.loader.protocol import Delivery
-from fastshard.loader.running import Runner
-from fastshard.loader.serving import Job
-from fastshard.loader.stats import Stats
+from fastshard.loader.progress import Position, Run, unpack_keys
+from fastshard.loader.runners import Begin, seed_datapipe, start_in_worker
+from fastshard.loader.starting import Started, Starter
+from fastshard.loader.state import Checkpointer
 from fastshard.loader.transfer import Transfer
 from fastshard.loader.work import Kind
-from fastshard.pipeline.epochs import rank_and_world
-from fastshard.pipeline.pipeline import iterates_as_built
+from fastshard.plan.cursor import earliest_cut
 from fastshard.pool import arena
 from fastshard.pool.pool import Pool
+from fastshard.ranks.board import group_board
+from fastshard.ranks.place import membership
+from fastshard.ranks.rank_check import RankCheck
 
-if TYPE_CHECKING:
-    from fastshard.loader.dataloader import DataLoader
+_ENDED = Started(iter(()))
+_FORGET_EVERY = 256  # batches
 
 
-def _ended() -> Delivery:
-    raise StopIteration
+def _prepare_worker(dataset: Any, shared_seed: int | None, init_fn: Callable[[int], None] | None, worker: int) -> None:
+    seed_datapipe(dataset, shared_seed)
+    if init_fn is not None:
+        init_fn(worker)
 
 
 class LoaderIterator(_BaseDataLoaderIter):
@@ -43,90 +47,125 @@ class LoaderIterator(_BaseDataLoaderIter):
     Nothing here may refer back to the iterator: leaving a loop must free it, and so stop its workers, at once.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._tracker = tracker = loader._tracker
-        self._work = work = loader._work()
-        self._drop_stale_resume()
-        if tracker.resume is None:
+    _started = _ENDED
+    _reseeds_workers = False
+    _run: Run | None = None
+    _transfer: Transfer | None = None
+
+    def __init__(self, loader: Any, device: torch.device | None) -> None:
+        checkpointer: Checkpointer = loader.checkpointer()
+        self._tracker, self._counter, self._evens = (
+            checkpointer.tracker,
+            checkpointer.counter,
+            checkpointer.tracker.evens,
+        )
+        work, loaded = checkpointer.work, self._tracker.pending(self._counter)
+        if loaded is None or loaded.base_seed is None:
             super().__init__(loader)
         else:
             with torch.random.fork_rng(devices=()):  # the unbroken run drew this epoch's seed before it was saved
                 super().__init__(loader)
-            self._base_seed = tracker.resume.base_seed
-        self._runner = Runner(
-            work,
-            self._index_sampler,
-            loader.shuffle_buffer,
-            loader.prefetch_factor or 0,
-            loader.in_order,
-            self._timeout,
-        )
-        device = loader._target_device
+            self._base_seed = loaded.base_seed
+        options = loader.shuffle_buffer, loader.prefetch_factor or 0, loader.in_order, self._timeout
+        self._starter = starter = Starter(work, self._index_sampler, *options)
         self._transfer = Transfer(self._pin_memory, device) if self._pin_memory or device is not None else None
-        self._agreement: Agreement | None = None
+        self._check: RankCheck | None = None
         is_datapipe = isinstance(work.dataset, (IterDataPipe, MapDataPipe))
         if self._num_workers == 0:
             if self._timeout != 0:
                 raise AssertionError("a timeout needs num_workers > 0")
             if is_datapipe:
                 apply_sharding(work.dataset, self._world_size, self._rank)
-            self._begin()
+            self._begin(checkpointer)
             return
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
-        init_fn = loader.worker_init_fn
+        init_fn, context = loader.worker_init_fn, loader.multiprocessing_context or torch.multiprocessing
         if is_datapipe:
             init_fn = functools.partial(_sharding_worker_init_fn, init_fn, self._world_size, self._rank)
-        runner, context = self._runner, loader.multiprocessing_context or torch.multiprocessing
-        if runner.program is not None and runner.program.source.streamed:
-            runner.feeder = Feeder(context, runner.fetching, self._timeout)
-        seeds, spool = (int(self._base_seed), self._shared_seed), runner.feeder.spool if runner.feeder else None
-        job = Job(runner.fetching, self._num_workers, *seeds, init_fn, rank_and_world(), spool)
+        if starter.is_streamed and work.plan is not None:
+            starter.streams = StreamReader(context, work.plan.shard_sources, self._timeout)
+        work.nested_epochs(work.epoch(self._counter.value))  # ranks agree on seeds before the workers copy them
+        job = LoaderWorker(
+            work.dataset,
+            self._num_workers,
+            int(self._base_seed),
+            membership(),
+            functools.partial(_prepare_worker, work.dataset, self._shared_seed, init_fn),
+            functools.partial(start_in_worker, starter.fetching),
+            ShelfFile() if work.kind is Kind.PLANNED else None,
+            starter.streams.spool if starter.streams else None,
+        )
         started = perf_counter()
-        runner.pool = Pool(context, self._num_workers, job)
+        starter.pool = Pool(context, self._num_workers, job)
         self._reset(loader, first_iter=True)
-        self._progress.stats.started = started
+        self._tracker.latest.stats.started = started
 
     @property
     def reusable(self) -> bool:
-        return self._runner.pool is not None and self._runner.pool.close.alive
+        return self._starter.pool is not None and self._starter.pool.close.alive
+
+    @property
+    def run(self) -> Run:
+        assert self._run is not None
+        return self._run
+
+    @property
+    def last_keys(self) -> list[Any]:
+        return unpack_keys(self.run.position.keys)
+
+    @property
+    def pools(self) -> list[Pool]:
+        """The workers' pool, and the stream reader's."""
+        streams = self._starter.streams
+        return [pool for pool in (self._starter.pool, streams.pool if streams else None) if pool is not None]
+
+    @property
+    def _workers(self) -> list[Any]:
+        """The processes, under the name by which programs written for torch's iterator find them."""
+        return [] if self._starter.pool is None else self._starter.pool.processes
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
-        self._begin()
+        checkpointer = loader.checkpointer()
+        self._evens = self._tracker.evens
+        if not first_iter:
+            self._starter.take_weights(checkpointer.work)
+        self._reseeds_workers = not first_iter  # in their first epoch they have the seed that they were started with
+        self._begin(checkpointer)
 
-    def _drop_stale_resume(self) -> None:
-        """`set_epoch` after `load_state_dict` has the last word."""
-        tracker = self._tracker
-        if tracker.resume is not None and tracker.resume.epoch.number != self._work.epochs(tracker).value:
-            tracker.resume = tracker.resume_state = None
+    def _begin(self, checkpointer: Checkpointer) -> None:
+        self._leave()
+        self._checkpointer, self._loaded = checkpointer, self._tracker.pending(self._counter)
+        aside, self._tracker.aside = self._tracker.aside, None
+        run = self._run = aside or (self._tracker.copy_of(self._loaded) if self._loaded else checkpointer.next_run())
+        run.stats.workers = self._num_workers
+        run.base_seed = int(self._base_seed) if run.base_seed is None else run.base_seed
+        if not aside and (self._tracker.running is None or not self._tracker.running.has_iterator):
+            self._tracker.latest = run
+        self._unclaimed, self._forgotten, self._check = not aside, None, None
+        begin = Begin(run.epoch, self._shared_seed if self._reseeds_workers else None, run.nested)
+        self._started = self._starter.start(run, begin, self._sampler_iter, self._evens)
 
-    def _begin(self) -> None:
-        self._drop_stale_resume()
-        tracker = self._tracker
-        self._progress = tracker.progress = Progress(Stats(workers=self._num_workers))
-        self._resumes = tracker.resume
-        if tracker.resume is None:
-            self._position = Position(self._work.epoch(self._work.epochs(tracker).value), int(self._base_seed))
-        else:
-            self._position = dataclasses.replace(tracker.resume)
-        self._unclaimed = True
-        self._next = self._runner.start(self._position, self._progress.stats, self._shared_seed, self._sampler_iter)
-
-    def _claim_epoch(self) -> None:
-        """The epoch advances with the first batch. If another iterator got there first, this one takes the next."""
-        tracker = self._tracker
-        epochs = self._work.epochs(tracker)
-        overtaken = epochs.value != self._position.epoch.number and self._work.is_seeded()
-        if overtaken or tracker.resume is not self._resumes:
+    def _claim_epoch(self) -> Run:
+        """If another iterator has taken this epoch since it was begun, this one takes the next."""
+        work, counter = self._starter.work, self._counter
+        overtaken = counter.value != self.run.epoch.number and work.is_seeded
+        if overtaken or self._tracker.pending(counter) is not self._loaded:
             self._sampler_iter = iter(self._index_sampler)
-            self._begin()
-        epochs.set(epochs.value + 1)
-        tracker.resume = tracker.resume_state = None
-        self._progress.position, self._unclaimed = self._position, False
-        if self._world_size > 1 and iterates_as_built(self._work.dataset):
-            program = self._work.program()
-            self._agreement = Agreement(program, self._position.epoch) if program.shares_plan else None
+            self._begin(self._checkpointer)
+        run, self._unclaimed = self.run, False
+        if not work.is_seeded:
+            run.epoch = run.epoch._replace(number=counter.value)
+        self._tracker.claim(run, counter)
+        for dataset, epoch in zip(work.nested, run.nested):
+            dataset.default_seed.note_use()
+            dataset.epoch_counter.set(epoch.number + 1)
+        if work.plan is not None:
+            work.dataset.default_seed.note_use()
+            board = group_board() if work.plan.splits else None
+            self._check = RankCheck(board, work.plan.shape, work.plan.agreed(run.epoch)) if board else None
+        return run
 
     def __next__(self) -> Any:
         if profiler._is_profiler_enabled:
@@ -136,62 +175,91 @@ class LoaderIterator(_BaseDataLoaderIter):
 
     def _next_data(self) -> Any:
         started = perf_counter()
-        if self._unclaimed:
-            self._claim_epoch()
-        progress = self._progress
+        run: Any = self._claim_epoch() if self._unclaimed else self._run
+        batches, _, latest, _ = run.position
         try:
-            batch, progress.keys, count = self._next()
+            batch, keys, count, mark = next(self._started.deliveries)
         except StopIteration:
-            self._end_epoch()
+            self._end_epoch(run)
             raise
         except Exception as error:
-            if self._work.kind is Kind.SAMPLED and not isinstance(error, WorkerError):
-                self._position.batches += 1  # the sampler has moved on
-                progress.keys = ()
+            if self._starter.work.kind is Kind.SAMPLED and not isinstance(error, WorkerError):
+                run.position = Position(batches + 1)  # the sampler has moved on
             raise
-        if self._agreement is not None:
-            self._agreement.advance()
+        if self._check is not None:
+            self._check.advance()
         if self._transfer is not None:
             batch = self._transfer.finish(batch)
-            dealer = self._runner.dealer
-            for upcoming in dealer.upcoming() if dealer is not None and not self._runner.shuffle_buffer else ():
+            for upcoming in self._started.upcoming():
                 self._transfer.start(upcoming)
         self._num_yielded += 1
-        if self._num_yielded - 1 == self._IterableDataset_len_called and not iterates_as_built(self._work.dataset):
+        if self._num_yielded - 1 == self._IterableDataset_len_called and self._starter.work.plan is None:
             warnings.warn(
                 f"Length of IterableDataset {self._dataset} was reported to be {self._num_yielded - 1}, but more has "
                 "been fetched. With workers, each one iterates over its own copy unless the dataset splits itself.",
                 stacklevel=3,
             )
-        self._position.batches += 1
-        stats = progress.stats
+        run.position = _new_position(Position, (batches + 1, keys, mark or latest, latest))
+        if self._tracker.current is not run and run.has_iterator and self._tracker.loaded_state is None:
+            self._tracker.current = self._tracker.latest = run
+        if run.chunking is not None:
+            self._tend(run, batches + 1)
+        stats = run.stats
         stats.batches += 1
         stats.samples += count
         stats.updated = now = perf_counter()
         stats.wait_seconds += now - started
         return batch
 
-    def _end_epoch(self) -> None:
-        if self._next is _ended:
+    def _tend(self, run: Any, batches: int) -> None:
+        """Keeps a planned epoch's notes short, and the other ranks informed."""
+        if (peers := self._started.peers) is not None and peers.steps < batches and not self._evens:
+            peers.steps = batches
+        if batches == run.chunking.steps and self._started.post_place is not None:
+            self._started.post_place()
+        if batches % _FORGET_EVERY == 0:
+            # One round behind, since a state may be asked for an earlier batch.
+            if self._forgotten is not None:
+                cuts = [earliest_cut(mark.cursor) for mark in (self._forgotten, *run.kept)]
+                run.chunking.forget(min(cuts), run.notes)
+            self._forgotten = run.position.mark
+
+    def _end_epoch(self, run: Run) -> None:
+        if self._started is _ENDED:
             return
-        self._next, self._runner.dealer, self._progress.position = _ended, None, None
-        arena.current.release()
+        if self._started.post_place is not None:
+            self._started.post_place()
+        self._tracker.end(run, self._counter)
+        self._leave()
         if not self._persistent_workers:
             self._shutdown_workers()
-        if self._agreement is not None:
-            self._agreement.end()
-        if losses := self._progress.stats.describe_losses():
+        if self._check is not None:
+            self._check.end()
+        if losses := run.stats.describe_losses():
             warnings.warn(losses, stacklevel=4)
+
+    def _leave(self) -> None:
+        started, self._started = self._started, _ENDED
+        if started.peers is not None:
+            started.peers.close(ended=False)
+        if self._transfer is not None:
+            self._transfer.close()
+        if self._run is not None:
+            self._tracker.leave(self._run)
+        arena.current.release()
 
     def _shutdown_workers(self) -> None:
         """Stops the workers. Programs written for torch's iterator call this."""
-        if self._runner.pool is not None:
-            self._next, self._runner.dealer = _ended, None
-            self._runner.pool.close()
-        if self._runner.feeder is not None:
-            self._runner.feeder.close()
-            self._runner.feeder = None
+        if self._starter.pool is not None:
+            self._leave()
+            self._starter.pool.close()
+        if self._starter.streams is not None:
+            self._starter.streams.close()
+            self._starter.streams = None
 
     def __del__(self) -> None:
         if arena is not None:
-            arena.current.release()
+            self._leave()
+
+
+_new_position = tuple.__new__  # a third of the time of `Position(...)`

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
+from fastshard.datasets.shard_dataset import ShardDataset
 from fastshard.errors import add_note
-from fastshard.pipeline.random_access import ShardDataset
-from fastshard.pipeline.trace import Trace, active_trace
 from fastshard.pool import arena
 from fastshard.pool.collate import Rows, default_collate
+from fastshard.stages.trace import Enclosure, Fetching, Trace
 from fastshard.vision.fusion import explain_transform, fuse_transform
 
 Fetch = Callable[[Any], Any]
@@ -148,11 +148,8 @@ def _gatherer(dataset: Any) -> Callable[[np.ndarray], list[torch.Tensor]] | None
 
 def _unfused(fetch: Fetch, index: Any) -> Any:
     """Lets `fuse=False` reach a `ShardDataset` inside any wrapper."""
-    token = active_trace.set(Trace(fuse=False))
-    try:
+    with Fetching(Trace(Enclosure(fuse=False))):
         return fetch(index)
-    finally:
-        active_trace.reset(token)
 
 
 class MapFetcher:
@@ -163,12 +160,12 @@ class MapFetcher:
         stacks = batching and collate is default_collate
         self._rows = Rows(0)
         rows = self._rows if stacks else None
-        self._whole = _batch_getter(dataset, trace.fuse, rows) if batching else None
-        self._fused = _fused_getter(dataset, rows) if trace.fuse and self._whole is None else None
+        self._whole = _batch_getter(dataset, trace.enclosure.fuse, rows) if batching else None
+        self._fused = _fused_getter(dataset, rows) if trace.enclosure.fuse and self._whole is None else None
         self._gather = _gatherer(dataset) if stacks else None
         self.gathers = self._gather is not None
         self.fetch: Fetch = self._gathered if self.gathers else self._batch if batching else self._single
-        if not trace.fuse:
+        if not trace.enclosure.fuse:
             self.fetch = functools.partial(_unfused, self.fetch)
 
     def _single(self, index: Any) -> Any:

@@ -1,197 +1,184 @@
-"""Saves a loader's position as plain data, and decides how to get back to it."""
+"""Saves a `DataLoader`'s position as plain data, and makes a run of it again."""
 
 from __future__ import annotations
 
-import base64
 import copy
-import dataclasses
+import json
+import pickle
 import warnings
-import zlib
 from collections.abc import Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
-import torch
-
+from fastshard.datasets.epoch_counter import EpochCounter
+from fastshard.datasets.shard_dataset import ShardDataset
+from fastshard.loader import state_v1
+from fastshard.loader.dispatcher import DatasetStates
 from fastshard.loader.indices import inner_sampler, own_generator
-from fastshard.loader.position import Position, Progress, digest_keys
+from fastshard.loader.places import place_of, posted_places
+from fastshard.loader.progress import Position, Run, Tracker, digest_keys
+from fastshard.loader.resuming import Saved, resume_planned
+from fastshard.loader.state_format import (
+    State,
+    decode_generator,
+    encode_generator,
+    packed,
+    refuse_differences,
+    version_of,
+)
 from fastshard.loader.work import Kind, Work
 from fastshard.order.shares import Stint
-from fastshard.pipeline.epochs import Epoch, rank_and_world
-from fastshard.pipeline.pipeline import iterates_as_built
-from fastshard.pipeline.random_access import ShardDataset
-from fastshard.pipeline.schedule import Marks
-from fastshard.pipeline.source import ShardSource
-from fastshard.shards.fingerprint import parts_agree
-
-if TYPE_CHECKING:
-    from fastshard.loader.dataloader import DataLoader
-
-VERSION = 1
-_GENERATOR_BYTES = 1 << 16
+from fastshard.plan.counting import keeps_partial
+from fastshard.plan.cursor import Mark
+from fastshard.plan.notes import Notes
+from fastshard.plan.order import Epoch
 
 
-def encode_generator(state: torch.Tensor | None) -> str | None:
-    return None if state is None else base64.b64encode(zlib.compress(state.numpy().tobytes())).decode()
+@dataclass
+class Checkpointer:
+    """A loader as it stands now, for saving and loading. It does not refer to the loader."""
 
+    work: Work
+    tracker: Tracker
+    sampler: Any
+    shuffle_buffer: int
+    in_order: bool
 
-def decode_generator(text: str | None) -> torch.Tensor | None:
-    if text is None:
-        return None
-    raw = zlib.decompressobj().decompress(base64.b64decode(text), _GENERATOR_BYTES)
-    return torch.frombuffer(bytearray(raw), dtype=torch.uint8)
+    @property
+    def counter(self) -> EpochCounter:
+        return self.tracker.own_counter if self.work.plan is None else self.work.dataset.epoch_counter
 
+    @property
+    def delivered(self) -> int:
+        return self.tracker.delivered
 
-def check_version(state: Mapping[str, Any]) -> None:
-    version = state.get("fastshard") if isinstance(state, Mapping) else None
-    if version is None:
-        raise ValueError("this is not a state from a fastshard loader's state_dict()")
-    if version != VERSION:
-        raise ValueError(f"the state has format version {version}, and this release reads {VERSION}; upgrade fastshard")
+    @property
+    def seeks(self) -> bool:
+        return self.work.kind is Kind.PLANNED and not self.shuffle_buffer
 
+    def _data(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same samples."""
+        work, dataset = self.work, self.work.dataset
+        data: dict[str, Any] = {"dataset": type(dataset).__name__, "shuffle_buffer": self.shuffle_buffer}
+        if work.plan is not None:
+            return {**data, **work.plan.identity}
+        if work.kind is Kind.SAMPLED:
+            data["sampler"] = type(inner_sampler(self.sampler)).__name__
+            data["length"] = len(dataset) if isinstance(dataset, Sized) else None
+            data.update(dataset.fingerprint if isinstance(dataset, ShardDataset) else {})
+        return {**data, "seed": work.seed}
 
-def refuse_differences(saved: Mapping[str, Any], current: Mapping[str, Any], problem: str) -> None:
-    differences = [
-        f"{name} was {saved.get(name)!r} and is {current.get(name)!r}"
-        for name in {**saved, **current}
-        if not parts_agree(name, saved.get(name), current.get(name))
-    ]
-    if differences:
-        raise ValueError(f"{problem}: {'; '.join(differences)}")
+    def layout(self) -> dict[str, Any]:
+        work, (rank, world) = self.work, self.work.place
+        sizes = [work.batch_size] if work.plan is None else work.plan.batch_sizes
+        return {"rank": rank, "world_size": world, "batch_size": sizes, "num_workers": work.workers}
 
+    def next_run(self) -> Run:
+        """The epoch that comes next by the count, before its first batch."""
+        work, counter = self.work, self.counter
+        run = Run(work.epoch(counter.value))
+        run.nested = work.nested_epochs(run.epoch)
+        carry = counter.carried[run.epoch.number]() if run.epoch.number in counter.carried else None
+        if carry is not None and work.plan is not None and self.seeks:
+            if carry.layout == (run.epoch.seed, *work.place, work.plan.batch_sizes):
+                run.begins, run.notes = carry.begins, carry.notes
+            else:
+                run.notes = Notes(weights=carry.notes.weights)
+        return run
 
-def _data(loader: DataLoader[Any], work: Work) -> dict[str, Any]:
-    """What must be the same for a position to mean the same samples."""
-    dataset = work.dataset
-    data: dict[str, Any] = {"dataset": type(dataset).__name__, "shuffle_buffer": loader.shuffle_buffer}
-    if iterates_as_built(dataset):
-        return {**data, **work.program().identity()}
-    if work.kind is Kind.SAMPLED:
-        data["sampler"] = type(inner_sampler(loader._index_sampler)).__name__
-        data["length"] = len(dataset) if isinstance(dataset, Sized) else None
-        data.update(dataset.fingerprint if isinstance(dataset, ShardDataset) else {})
-    return {**data, "seed": loader.seed}
+    def state(self, between_epochs: bool = False) -> State:
+        """With `between_epochs`, that of the next epoch's start, unless a loaded state has yet to be taken up."""
+        if (loaded := self.tracker.loaded_state) is not None and loaded["epoch"] == self.counter.value:
+            return copy.deepcopy(loaded)
+        if not between_epochs and (run := self.tracker.running) is not None:
+            return self.state_at(run, run.position)
+        run = self.next_run()
+        if self.work.kind is Kind.SAMPLED and (generator := own_generator(self.sampler)) is not None:
+            run.sampler_generator = generator.get_state()
+        return self.state_at(run, run.position, running=False)
 
+    def state_at(self, run: Run, position: Position, running: bool = True) -> State:
+        work, layout, places, own = self.work, self.layout(), {}, None
+        if work.plan is not None and self.seeks:
+            places = {**posted_places(work.plan, run.epoch), str(layout["rank"]): place_of(run, position)}
+        elif position.mark is not None and position.mark.batches == position.batches:
+            turn, by_worker = position.mark.cursor
+            own = turn, [pickle.loads(state) if type(state) is bytes else copy.deepcopy(state) for state in by_worker]
+        details = {
+            "data": self._data(),
+            "layout": layout,
+            "running": running,
+            "stints": run.epoch.stints,
+            "drop_last": work.plan is not None and not keeps_partial(work.plan.all_stages),
+            "in_order": self.in_order or work.workers < 2 or work.kind is Kind.PLANNED,
+            "keys": digest_keys(position.keys),
+            "base_seed": run.base_seed,
+            "sampler_generator": encode_generator(run.sampler_generator),
+            "sampler_epoch": run.sampler_epoch,
+            "nested": [epoch[:2] for epoch in run.nested],
+            "places": places,
+        }
+        return packed(run.epoch, position.batches, details, own)
 
-def _layout(loader: DataLoader[Any], work: Work) -> dict[str, Any]:
-    rank, world = rank_and_world()
-    sizes: Any = [loader.batch_size]
-    if iterates_as_built(work.dataset):
-        program = work.program()
-        rank, world, sizes = program.rank, program.world, program.batch_sizes()
-    return {"rank": rank, "world_size": world, "batch_size": sizes, "num_workers": max(1, loader.num_workers)}
+    def load(self, state: Mapping[str, Any]) -> None:
+        work, data, layout = self.work, self._data(), self.layout()
+        state = state_v1.migrated(state, work, data) if version_of(state) == 1 else copy.deepcopy(dict(state))
+        details = json.loads(state["details"])
+        refuse_differences({"has stages": "marks" in details}, {"has stages": False}, "other loader")
+        refuse_differences(details["data"], data, "the state was saved from other data")
+        if (seed := work.chosen_seed()) is not None:
+            refuse_differences({"seed": state["seed"]}, {"seed": seed}, "the state was saved with another seed")
+        same_epoch = details["epoch"] == state["epoch"]
+        stints = tuple(Stint(*stint) for stint in details["stints"]) if same_epoch else ()
+        run = Run(Epoch(state["seed"], state["epoch"], stints), Position(state["batches"]), resumed_at=state["batches"])
+        run.own_rank = details["layout"]["rank"] == layout["rank"]
+        saved = Saved(details, layout, is_inside=bool(state["batches"] or stints))
+        generator = decode_generator(details["sampler_generator"]) if same_epoch else None
+        if same_epoch and details["running"]:
+            run.base_seed, run.sampler_generator, run.sampler_epoch = (
+                details["base_seed"],
+                generator,
+                details["sampler_epoch"],
+            )
+        if saved.is_inside and not details["in_order"]:
+            warnings.warn(
+                "with in_order=False, resuming may repeat or miss the batches that were in flight", stacklevel=3
+            )
+        elif run.own_rank and same_epoch and details["batches"] == state["batches"]:
+            run.keys_digest = details["keys"]
+        self._find_way_back(run, saved, state["dataset_states"] if same_epoch else None)
+        # Nothing has been changed so far, so a state that is refused leaves the loader as it was.
+        if not details["running"] and generator is not None and run.own_rank and (own := own_generator(self.sampler)):
+            own.set_state(generator)
+        if work.plan is not None:
+            work.dataset.default_seed.restore(state["seed"])
+        for dataset, (nested_seed, number) in zip(work.nested, details["nested"]):
+            dataset.default_seed.restore(nested_seed)
+            dataset.epoch_counter.set(number + state["epoch"] - details["epoch"])
+        self.counter.set(state["epoch"])
+        self.counter.carried = {}
+        run.nested = work.nested_epochs(run.epoch)
+        self.tracker.load(run, state)
 
+    def _find_way_back(self, run: Run, saved: Saved, dataset_states: Any) -> None:
+        """Sets how the run's position is reached, or raises if the layout has changed in a way that forbids it."""
+        work, batches = self.work, run.position.batches
+        if work.kind is Kind.SAMPLED:
+            saved.require_same("world_size batch_size", "the sampler decides what each rank and batch gets")
+        elif work.plan is not None and self.seeks:
+            resume_planned(run, saved, work.plan, work.workers)
+        else:
+            saved.require_same("world_size batch_size num_workers", "this dataset can only be replayed")
+            if dataset_states is not None and run.own_rank and saved.details["batches"] == batches:
+                turn, by_worker = dataset_states
+                run.position = Position(batches, (), Mark(batches, DatasetStates(turn, tuple(by_worker))))
+            run.replay_reason = self.why_it_replays()
 
-def save(loader: DataLoader[Any], between_epochs: bool = False) -> dict[str, Any]:
-    tracker, work = loader._tracker, loader._work()
-    if tracker.resume_state is not None:
-        return copy.deepcopy(tracker.resume_state)
-    progress = tracker.progress
-    position = None if between_epochs else progress.position
-    if position is None:
-        position = Position(work.epoch(work.epochs(tracker).value))
-        if work.kind is Kind.SAMPLED and (generator := own_generator(loader._index_sampler)) is not None:
-            position.sampler_generator = generator.get_state()
-    stats = progress.stats
-    return {
-        "fastshard": VERSION,
-        "data": _data(loader, work),
-        "layout": _layout(loader, work),
-        "seed": position.epoch.seed,
-        "epoch": position.epoch.number,
-        "batches": position.batches,
-        "earlier_layouts": [list(stint) for stint in position.epoch.stints],
-        "failed_shards": dict(position.epoch.failed or {}),
-        "drop_last": work.kind is Kind.PLANNED and not work.program().resizes,
-        "in_order": loader.in_order or loader.num_workers < 2,
-        "dropped": bool(
-            position.batches and (position.dropped or stats.skipped or stats.filtered or position.epoch.failed)
-        ),
-        "marks": dataclasses.asdict(position.marks) if position.marks else None,
-        "keys": digest_keys(progress.keys) if position.batches else None,
-        "base_seed": position.base_seed,
-        "sampler_generator": encode_generator(position.sampler_generator),
-        "sampler_epoch": position.sampler_epoch,
-        "dataset_states": copy.deepcopy(position.read_datasets()) if position.read_datasets else None,
-    }
-
-
-def load(loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
-    check_version(state)
-    tracker, work = loader._tracker, loader._work()
-    refuse_differences(state["data"], _data(loader, work), "the state was saved from other data")
-    epoch = work.epoch(state["epoch"])
-    if work.chosen_seed() is not None:
-        refuse_differences({"seed": state["seed"]}, {"seed": epoch.seed}, "the state was saved with another seed")
-    layout = _layout(loader, work)
-    stints = tuple(Stint(*stint) for stint in state["earlier_layouts"])
-    position = Position(
-        Epoch(state["seed"], epoch.number, stints, failed=dict(state["failed_shards"])),
-        base_seed=state["base_seed"],
-        batches=state["batches"],
-        sampler_generator=decode_generator(state["sampler_generator"]),
-        sampler_epoch=state["sampler_epoch"],
-        own_rank=state["layout"]["rank"] == layout["rank"],
-        dropped=state["dropped"],
-    )
-    if position.batches or position.epoch.stints:
-        _choose_way_back(position, state, layout, loader, work)
-        tracker.resume, tracker.resume_state = position, copy.deepcopy(dict(state))
-    else:
-        tracker.resume = tracker.resume_state = None
-        generator = own_generator(loader._index_sampler)
-        if generator is not None and position.sampler_generator is not None and position.own_rank:
-            generator.set_state(position.sampler_generator)
-    if iterates_as_built(work.dataset):
-        work.dataset.default_seed = state["seed"]
-    work.epochs(tracker).set(state["epoch"])
-    tracker.progress = Progress()
-
-
-def _choose_way_back(
-    position: Position, state: Mapping[str, Any], layout: dict[str, Any], loader: DataLoader[Any], work: Work
-) -> None:
-    """Sets how `position` is reached, or raises if the layout has changed in a way that cannot be honoured."""
-    saved = state["layout"]
-
-    def require_same(names: str, reason: str) -> None:
-        was, now = ({name: values[name] for name in names.split()} for values in (saved, layout))
-        refuse_differences(was, now, f"cannot resume inside an epoch with another layout, because {reason}")
-
-    if not state["in_order"]:
-        warnings.warn("with in_order=False, resuming may repeat or miss the batches that were in flight", stacklevel=4)
-    elif position.own_rank:
-        position.keys_digest = state["keys"]
-    if work.kind is Kind.SAMPLED:
-        require_same("world_size batch_size", "the sampler decides what each rank and batch gets")
-        return
-    program = work.program() if work.kind is Kind.PLANNED and not loader.shuffle_buffer else None
-    if program is None or not program.seekable or position.dropped:
-        reason = "samples were dropped" if position.dropped else "this dataset can only be replayed"
-        require_same("world_size batch_size num_workers", reason)
-        position.dataset_states = state["dataset_states"] if position.own_rank else None
-        if program is not None and program.markable and position.own_rank and state["marks"]:
-            position.marks = Marks(**state["marks"])
-        position.seeks = position.dataset_states is not None or position.marks is not None
-        return
-    if program.limit is not None:
-        require_same("world_size batch_size num_workers", "with_epoch counts items in each worker")
-    others_may_have_dropped = program.may_drop and saved["world_size"] > 1
-    if (saved["world_size"], saved["batch_size"]) == (layout["world_size"], layout["batch_size"]):
-        if others_may_have_dropped and not position.own_rank:
-            require_same("num_workers", "this rank may have dropped samples")
-            position.seeks = False
-        return
-    source: ShardSource = program.source
-    if others_may_have_dropped:
-        require_same("world_size batch_size", "other ranks may have dropped samples")
-    if not program.redealable:
-        require_same("world_size batch_size", "the dataset repeats, or has its own nodesplitter")
-    if source.epoch_size:
-        require_same("world_size", "with epoch_size each rank has its own place in the data")
-    first, *outer = saved["batch_size"] or [1]
-    batches = position.batches
-    for size in outer:
-        batches *= size
-    stint = Stint(saved["world_size"], first, batches, not state["drop_last"])
-    position.epoch = position.epoch._replace(stints=(*position.epoch.stints, stint))
-    position.batches, position.keys_digest = 0, None
+    def why_it_replays(self) -> str | None:
+        """None if resuming jumps to the saved batch."""
+        work = self.work
+        if self.shuffle_buffer:
+            return "shuffle_buffer holds samples"
+        if work.kind is not Kind.WHOLE:
+            return None
+        return "the dataset cannot seek" if work.plan is None else work.plan.why_opaque(work.workers)

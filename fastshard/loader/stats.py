@@ -31,6 +31,9 @@ class Stats:
         self.repeated += repeated
         self.filtered += filtered
 
+    def add_worker_seconds(self, seconds: float) -> None:
+        self.worker_seconds += seconds
+
     def add_padding(self, samples: int) -> None:
         self.repeated += samples
         self.padded += samples
@@ -40,6 +43,10 @@ class Stats:
         events = [f"handlers skipped {self.skipped:,} samples or damaged shards"] * bool(self.skipped)
         events += [f"{self.padded:,} samples were repeated to keep the ranks in step"] * bool(self.padded)
         return f"{' and '.join(events)} in this epoch of {self.samples:,} samples; see loader.stats" if events else ""
+
+    @property
+    def lost(self) -> bool:
+        return bool(self.skipped or self.filtered)
 
     @property
     def elapsed_seconds(self) -> float:

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import torch
-
-from fastshard.loader import lightning, local, state as states
+from fastshard.datasets.pipeline import DataPipeline
+from fastshard.datasets.seeds import DefaultSeed
+from fastshard.engine.messages import Delivery
+from fastshard.integrations import lightning
+from fastshard.integrations.guards import NotForAccelerate
 from fastshard.loader.dataloader import DataLoader, Reading
-from fastshard.loader.evening import evened_after, steps_after
-from fastshard.loader.position import Position, Progress, digest_keys, unpack_keys
-from fastshard.loader.protocol import Delivery
-from fastshard.loader.running import replayed, warn_of_replay
-from fastshard.loader.seeding import OwnGenerators
+from fastshard.loader.iterator import LoaderIterator
+from fastshard.loader.progress import Position, Run, Tracker, unpack_keys
+from fastshard.loader.round_state import RoundCheckpointer
+from fastshard.loader.rounds import Rounds, why_no_rounds
+from fastshard.loader.starting import as_padding, replayed
+from fastshard.loader.state import Checkpointer
 from fastshard.loader.stats import Stats
+from fastshard.loader.work import Kind
 from fastshard.order._shuffle import mix_seed
-from fastshard.pipeline.epochs import Epoch
-from fastshard.pipeline.fluent import FluidInterface
-from fastshard.pipeline.guards import NotForAccelerate
-from fastshard.pipeline.pipeline import DataPipeline, iterates_as_built
-from fastshard.pipeline.program import Program
-from fastshard.pipeline.trace import Trace
+from fastshard.plan.counting import skips
+from fastshard.plan.explaining import describe_stages
+from fastshard.plan.lengths import NoLength, certain, length_of
+from fastshard.plan.order import Epoch
+from fastshard.plan.plan import Plan
+from fastshard.ranks.board import group_board
+from fastshard.ranks.equal_steps import EqualSteps, Steps
+from fastshard.ranks.peers import Peers
+from fastshard.stages.batches import Batched
+from fastshard.stages.fluent import FluidInterface
+from fastshard.stages.stage import runs_user_code
 
 
 class WebLoader(DataPipeline, FluidInterface):
@@ -39,13 +50,25 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def __init__(self, *args: Any, **kw: Any) -> None:
         super().__init__(DataLoader(*args, **kw))
-        self._progress = Progress()
-        self._opening_state: dict[str, Any] = {}  # the state at the start of the running epoch
-        self._resume: dict[str, Any] | None = None
+        self._tracker = Tracker()
+        if isinstance(self._loader.dataset, DataPipeline):
+            self.epoch_counter.follow(self._loader.dataset.epoch_counter)
+
+    def _new_default_seed(self, source: Any) -> DefaultSeed:
+        return DefaultSeed((), draws=False)
+
+    def compose(self, *args: Any) -> WebLoader:
+        result = super().compose(*args)
+        result._tracker = Tracker()
+        return result
 
     @property
     def _loader(self) -> DataLoader[Any]:
         return self.pipeline[0]
+
+    @property
+    def _is_plain(self) -> bool:
+        return len(self.pipeline) == 1 and self.repetitions == 1 and self.nsamples <= 0
 
     @Reading
     def stats(self) -> Stats:
@@ -54,115 +77,128 @@ class WebLoader(DataPipeline, FluidInterface):
 
     @Reading
     def last_keys(self) -> list[Any]:
-        return unpack_keys(self._progress.keys)
+        return self._loader.last_keys if self._is_plain else unpack_keys(self._tracker.latest.position.keys)
+
+    def numbered_epoch(self, number: int) -> Epoch:
+        """Without a seed of their own, the stages follow the loader's."""
+        work = self._loader.checkpointer().work
+        if (seed := self.chosen_seed()) is not None:
+            return Epoch(seed, number)
+        return work.epoch(number) if work.is_seeded else Epoch(self.default_seed.value(False, False, 1), number)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._loader.checkpointer().counter.choose(epoch)
 
     def explain(self) -> None:
         self._loader.explain()
-        for line in self.program().describe(self._loader.fuse)[1:]:
+        stages = self.pipeline[1:]
+        for line in describe_stages(stages, self._loader.fuse):
             print(f"  then, in this process: {line}")
+        if (reason := why_no_rounds(stages)) is not None:
+            print(f"  but resuming replays the epoch so far, since {reason}")
 
-    def _is_plain(self) -> bool:
-        return len(self.pipeline) == 1 and self.repetitions == 1 and self.nsamples <= 0
+    def _planned_length(self, batcher: Batched | None, workers: int) -> int:
+        plan, loader, work = self.plan(), self._loader, self._loader.checkpointer().work
+        if plan.is_short:
+            return certain(plan.limit or 0, [*filter(None, [batcher])])
+        if plan.passes is None or plan.limit is not None:
+            raise NoLength("it repeats")
+        if work.plan is not None and work.plan.evens and not hasattr(work.dataset, "size"):
+            next_epoch = functools.partial(work.epoch, work.dataset.epoch_counter.value)
+            length = length_of(work.plan, next_epoch, work.workers, plan.stages)
+        else:
+            length = certain(len(loader), plan.stages)
+        return certain(plan.passes * length, [*filter(None, [batcher])])
 
-    def _inner_program(self) -> Program | None:
-        """The dataset's program, if the stages here could put its ranks out of step."""
-        work = self._loader._work()
-        finite = self.nsamples <= 0 and self.program().passes is not None
-        return work.program() if finite and len(self.pipeline) > 1 and iterates_as_built(work.dataset) else None
-
-    def _length(self) -> int:
-        passes = self.program().passes
-        if passes is None and self.nsamples > 0:
-            return self.nsamples
-        if passes is None or self.nsamples > 0:
-            raise self._no_length("it repeats")
-        program = self._inner_program()
-        if program is not None and (even := steps_after(program, self.numbered_epoch(0), self.pipeline[1:])):
-            return passes * even[1]
-        return passes * self._length_after(len(self._loader), self.pipeline[1:])
+    def checkpointer(self) -> Checkpointer | RoundCheckpointer:
+        """What is behind `state_dict` and `load_state_dict`, for integrations with trainers."""
+        inner = self._loader.checkpointer()
+        return inner if self._is_plain else RoundCheckpointer(self, self._tracker, inner)
 
     def state_dict(self) -> dict[str, Any]:
-        """As `DataLoader.state_dict`. With stages, resuming replays the epoch so far."""
+        """As `DataLoader.state_dict`."""
         return lightning.state_for_caller(self)
 
-    def _delivered(self) -> int:
-        position = self._progress.position
-        return position.batches if position else 0
-
-    def _state(self, between_epochs: bool = False) -> dict[str, Any]:
-        if self._is_plain():
-            return self._loader._state(between_epochs)
-        if self._resume is not None:
-            return copy.deepcopy(self._resume)
-        position = self._progress.position
-        if position is None or between_epochs:
-            return self._state_between_epochs()
-        state = {**self._opening_state, "batches": position.batches, "keys": digest_keys(self._progress.keys)}
-        return {**copy.deepcopy(state), "generator": states.encode_generator(position.sampler_generator)}
-
-    def _state_between_epochs(self) -> dict[str, Any]:
-        epoch = self.numbered_epoch(self._epoch_counter.value)
-        loader = states.save(self._loader, between_epochs=True)
-        return {"fastshard": states.VERSION, "loader": loader, "seed": epoch.seed, "epoch": epoch.number, "batches": 0}
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._is_plain() and "loader" not in state:
+        if self._is_plain:
             self._loader.load_state_dict(state)
-            self._progress = Progress()
-            return
-        states.check_version(state)
-        states.refuse_differences(
-            {"has stages": "loader" in state}, {"has stages": not self._is_plain()}, "other loader"
-        )
-        resume = copy.deepcopy(dict(state)) if state["batches"] else None
-        if resume is not None:
-            saved, current = state["loader"]["layout"], states.save(self._loader, between_epochs=True)["layout"]
-            if saved["rank"] != current["rank"]:
-                resume["keys"] = None
-            problem = "cannot resume inside an epoch with another layout, because stages after the loader are replayed"
-            states.refuse_differences({**saved, "rank": 0}, {**current, "rank": 0}, problem)
-        self._loader.load_state_dict(state["loader"])
-        self.default_seed, self._resume, self._progress = state["seed"], resume, Progress()
-        self._epoch_counter.set(state["epoch"])
+        else:
+            RoundCheckpointer(self, self._tracker, self._loader.checkpointer()).load(
+                state, self._loader.load_state_dict
+            )
 
-    def _deliveries(self, epoch: Epoch) -> Iterator[Delivery]:
-        own, trace = self.program(), Trace(self._loader.fuse)
-        generators = OwnGenerators() if own.runs_user_code else None
+    def _open_pass(self, aside: Run | None = None) -> LoaderIterator:
+        tracker = self._loader.checkpointer().tracker
+        tracker.evens, tracker.aside = False, aside
+        try:
+            return iter(self._loader)
+        finally:
+            tracker.evens, tracker.aside = True, None
 
-        def start() -> Callable[[], Any]:
-            if generators is not None:
-                generators.seed(mix_seed(epoch.mixed, own.rank))
-            return self.iterator().__next__
+    def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, str]:
+        """What the ranks' steps must come to, the batch of each pass to halve, and the epoch's name among the ranks."""
+        inner = self._loader.checkpointer()
+        if (source := inner.work.plan) is None or plan.passes is None or plan.limit is not None or not source.evens:
+            return None, None, ""
+        epoch, lane = (inner.tracker.pending(inner.counter) or inner.next_run()).epoch, source.lane()
+        steps, halved = source.steps(epoch, lane, plan.stages), source.halved_batch(epoch, lane, plan.stages)
+        if steps is not None and steps.common is not None:
+            is_counted = inner.work.kind is Kind.PLANNED or inner.work.workers == 1
+            steps = steps._replace(common=steps.common * plan.passes if is_counted else None)
+        own = halved is not None and halved[0] in plan.stages and inner.work.kind is Kind.PLANNED
+        varies = source.may_vary or runs_user_code(plan.stages) or any(map(skips, plan.stages))
+        name = source.run_name(epoch._replace(number=self.epoch_counter.value))
+        return steps, halved[1] if halved and own else None, name if varies or (steps and steps.common is None) else ""
 
-        source = local.traced(start, trace, lambda *counts: self._loader.stats.add_losses(*counts), generators)
-        if (program := self._inner_program()) is not None:
-            later, passes = self.pipeline[1:], own.passes or 1
+    def _padding(self, plan: Plan, run: Run) -> Iterator[Delivery]:
+        def deliveries(number: int) -> Iterator[Delivery]:
+            work = self._loader.checkpointer().work
+            seed = mix_seed(run.epoch.mixed, work.place[0], number)
+            nested = [epoch._replace(padding=True) for epoch in work.nested_epochs(run.epoch)]
+            aside = functools.partial(
+                self._open_pass, Run(Epoch(seed, 0, padding=True), nested=nested, has_iterator=False)
+            )
+            return Rounds(self._loader, dataclasses.replace(plan, passes=1), seed, None, aside).deliveries(None)
 
-            def count(samples: int) -> None:
-                self._loader.stats.add_padding(samples)
-
-            source = evened_after(source, program, epoch, later, len(program.all_stages), passes, trace, count)
-        return iter(source, None)
+        return as_padding(map(deliveries, itertools.count()), self._loader.stats)
 
     def __iter__(self) -> Iterator[Any]:
         lightning.before_iteration(self)
-        resume, self._resume = self._resume, None
-        if not self._is_plain():
-            self._opening_state = self._state_between_epochs()
-        position = Position(self.numbered_epoch(self._epoch_counter.value), sampler_generator=torch.get_rng_state())
-        progress = self._progress = Progress(position=position)
-        deliveries = self._deliveries(position.epoch)
-        if resume is not None:
-            warn_of_replay(resume["batches"], "stages follow the loader")
-            position.batches, position.sampler_generator = (
-                resume["batches"],
-                states.decode_generator(resume["generator"]),
-            )
-            with torch.random.fork_rng(devices=()):
-                torch.set_rng_state(cast(torch.Tensor, position.sampler_generator))
-                first = next(iter(replayed(deliveries.__next__, position.batches, resume["keys"]), None), None)
-            deliveries = itertools.chain([] if first is None else [first], deliveries)
-        for item, progress.keys, _ in deliveries:
-            position.batches += 1
-            yield item
-        progress.position = None
+        return self._plain_items() if self._is_plain else self._items()
+
+    def _plain_items(self) -> Iterator[Any]:
+        yield from self._loader
+
+    def _items(self) -> Iterator[Any]:
+        plan, tracker, counter, loader = self.plan(), self._tracker, self.epoch_counter, self._loader
+        checkpointer = RoundCheckpointer(self, tracker, loader.checkpointer())
+        tracker.give_back_peek(counter, self.__len__)
+        run = checkpointer.begin()
+        start, (steps, halved, name), board = run.position.mark, self._steps(plan), group_board()
+        tracker.claim(run, counter)
+        rounds = Rounds(
+            loader, plan, mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0]), halved, self._open_pass
+        )
+        deliveries, done = checkpointer.noting_start(run, rounds, start), start.batches if start else 0
+        peers = Peers(board, name, done) if board is not None and name and steps and steps.pads else None
+        if steps is not None:
+            padding = functools.partial(self._padding, plan, run)
+            deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost or loader.stats.lost, padding)
+        try:
+            for item, keys, _, mark in replayed(deliveries, run, done):
+                outbox, position = [item], run.position
+                del item
+                run.lost_before = run.lost_before or rounds.lost
+                run.position = Position(position.batches + 1, keys, mark or position.mark, position.mark)
+                tracker.current = tracker.latest = run
+                if run.position.batches == plan.limit:
+                    checkpointer.carry_over(run, rounds)
+                yield outbox.pop()
+            tracker.end(run, counter)
+            if steps is not None and loader.stats.padded:
+                warnings.warn(loader.stats.describe_losses(), stacklevel=2)
+        finally:
+            tracker.leave(run)
+            if peers is not None:
+                peers.close(ended=False)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import default_convert
-from torch.utils.data._utils.fetch import _IterableDatasetFetcher
+from torch.utils.data import IterableDataset, default_convert
 
+from fastshard.datasets.nested import Counted, nested_in
+from fastshard.datasets.pipeline import iterates_as_built
 from fastshard.errors import stray_stop
-from fastshard.loader.mapstyle import MapFetcher
-from fastshard.loader.position import Tracker
 from fastshard.order._shuffle import mix_seed
-from fastshard.pipeline._loops import own_key
-from fastshard.pipeline.batching import Batched
-from fastshard.pipeline.epochs import Epoch, rank_and_world
-from fastshard.pipeline.pipeline import iterates_as_built
-from fastshard.pipeline.program import Program
-from fastshard.pipeline.stage import identity
-from fastshard.pipeline.trace import Trace
+from fastshard.plan.order import Epoch
+from fastshard.plan.plan import Plan
 from fastshard.pool.collate import faster
+from fastshard.ranks.place import rank_and_world
+from fastshard.stages.batches import Batched
+from fastshard.stages.stage import identity
 
 
 class Kind(enum.Enum):
@@ -32,7 +30,6 @@ class Kind(enum.Enum):
 
 @dataclass
 class Work:
-    kind: Kind
     dataset: Any
     batching: bool
     batch_size: int | None
@@ -40,42 +37,69 @@ class Work:
     drop_last: bool
     fuse: bool
     seed: int | None
+    workers: int  # this process counts as one
 
-    def chosen_seed(self) -> int | None:
-        own = self.dataset.chosen_seed() if iterates_as_built(self.dataset) else None
-        return self.seed if own is None else own
-
-    def is_seeded(self) -> bool:
-        """Whether an epoch follows from its seed and number, and not from torch's generator."""
-        return self.seed is not None or iterates_as_built(self.dataset)
-
-    def epoch(self, number: int) -> Epoch:
-        seed = self.chosen_seed()
-        if seed is None:
-            return self.dataset.numbered_epoch(number) if iterates_as_built(self.dataset) else Epoch(0, number)
-        return Epoch(seed, number)
-
-    def stream_seed(self, epoch: Epoch, worker: int) -> int:
-        """For the random draws of a worker that iterates over its own copy of the dataset."""
-        rank = self.program().rank if iterates_as_built(self.dataset) else rank_and_world()[0]
-        return mix_seed(epoch.mixed, rank, worker)
-
-    def epochs(self, tracker: Tracker) -> Any:
-        return self.dataset._epoch_counter if iterates_as_built(self.dataset) else tracker.epochs
-
-    def has_state(self) -> bool:
-        return all(callable(getattr(self.dataset, name, None)) for name in ("state_dict", "load_state_dict"))
-
+    @functools.cached_property
     def batcher(self) -> Batched | None:
         return (
             None if self.batch_size is None else Batched(self.batch_size, faster(self.collate_fn), not self.drop_last)
         )
 
-    def converted(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Does what is left to do to items that have been through `batcher`."""
-        return items if self.batching else self.collated(items)
+    @functools.cached_property
+    def plan(self) -> Plan | None:
+        """None unless the dataset is one of our pipelines."""
+        return self.dataset.plan(self.batcher) if iterates_as_built(self.dataset) else None
 
-    def collated(self, items: Iterator[Any]) -> Iterator[Any]:
+    @functools.cached_property
+    def kind(self) -> Kind:
+        if self.plan is not None and self.plan.why_opaque(self.workers) is None:
+            return Kind.PLANNED
+        return Kind.WHOLE if isinstance(self.dataset, IterableDataset) else Kind.SAMPLED
+
+    @functools.cached_property
+    def nested(self) -> list[Counted]:
+        """Our datasets that this one iterates over by itself."""
+        found = nested_in(self.dataset) if self.kind is Kind.WHOLE else []
+        return found[self.plan is not None :]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """(rank, world size)."""
+        return rank_and_world() if self.plan is None else self.plan.lane()[:2]
+
+    def chosen_seed(self) -> int | None:
+        own = None if self.plan is None else self.dataset.chosen_seed()
+        return self.seed if own is None else own
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether an epoch follows from its seed and number, and not from torch's generator."""
+        return self.seed is not None or self.plan is not None
+
+    def epoch(self, number: int) -> Epoch:
+        if (seed := self.chosen_seed()) is not None:
+            return Epoch(seed, number)
+        return Epoch(0, number) if self.plan is None else self.dataset.numbered_epoch(number)
+
+    def nested_epochs(self, epoch: Epoch) -> list[Epoch]:
+        """Inside one of our pipelines they have its number. Inside a wrapper of the user's each has its own."""
+        epochs, outer_seed = [], self.chosen_seed()
+        for index, dataset in enumerate(self.nested):
+            number = dataset.epoch_counter.value if self.plan is None else epoch.number
+            follows = outer_seed is not None and dataset.chosen_seed() is None
+            epochs.append(Epoch(mix_seed(epoch.seed, index), number) if follows else dataset.numbered_epoch(number))
+        return epochs
+
+    @property
+    def has_state(self) -> bool:
+        return all(callable(getattr(self.dataset, name, None)) for name in ("state_dict", "load_state_dict"))
+
+    @property
+    def converts(self) -> bool:
+        """Whether a function of the user's gets each item that the dataset has batched itself."""
+        return not (self.batching or self.collate_fn in (default_convert, identity))
+
+    def collator(self) -> Callable[[Any], Any]:
         collate_fn = faster(self.collate_fn)
 
         def collate(item: Any) -> Any:
@@ -84,48 +108,4 @@ class Work:
             except StopIteration as error:
                 raise stray_stop() from error
 
-        return map(collate, items)
-
-    def runs_user_code(self, program: Program) -> bool:
-        return program.runs_user_code or self.converts()
-
-    def converts(self) -> bool:
-        """Whether a function of the user's gets each item that the dataset has batched itself."""
-        return not (self.batching or self.collate_fn in (default_convert, identity))
-
-    def program(self) -> Program:
-        return self.dataset.program(self.batcher())
-
-    def map_fetcher(self, trace: Trace) -> MapFetcher:
-        return MapFetcher(self.dataset, self.batching, faster(self.collate_fn), trace)
-
-    def whole_fetcher(self, trace: Trace, epoch: Epoch, saved: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        """Starts iterating, from what the second function once returned if that is given as `saved`.
-
-        The first gives an item and leaves its keys in `trace`, or raises StopIteration.
-        """
-        if saved is not None:
-            self.dataset.load_state_dict(saved["state"])
-        if iterates_as_built(self.dataset):
-            trace.epoch = epoch
-            items = self.converted(self.program().run(epoch))
-            return items.__next__, lambda: {"state": self.dataset.state_dict(), "ended": False}
-        collate_fn, batching = faster(self.collate_fn), self.batching
-
-        def collate(samples: Any) -> Any:
-            if not batching:
-                trace.key = own_key(samples)
-            else:
-                trace.key = list(map(own_key, samples)) if type(samples[0]) is dict else [None] * len(samples)
-            return collate_fn(samples)
-
-        fetcher = _IterableDatasetFetcher(self.dataset, batching, collate, self.drop_last)
-        fetcher.ended = saved is not None and saved["ended"]
-        slots = range(self.batch_size or 0)
-
-        def fetch() -> Any:
-            trace.key = None
-            return fetcher.fetch(slots)
-
-        # A dataset that has run out may have reset its state for the next epoch.
-        return fetch, lambda: {"state": self.dataset.state_dict(), "ended": fetcher.ended}
+        return collate

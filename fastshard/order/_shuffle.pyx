@@ -6,6 +6,8 @@ from libc.stdlib cimport free, realloc
 
 import operator
 
+import numpy
+
 cdef extern from *:
     ctypedef unsigned long long uint128 "unsigned __int128"
 
@@ -90,7 +92,7 @@ def shuffled(source, int64_t capacity, uint64_t seed, int64_t initial):
         yield held.pop(reservoir.pop())
 
 
-cdef class Plan:
+cdef class Interleaver:
     """One pass over shards: draws uniformly among `interleave` open ones, then shuffles in a reservoir.
 
     `counts` yields each shard's number of samples, and is asked only when that shard is opened. For a stream it yields
@@ -138,6 +140,10 @@ cdef class Plan:
                 break
         return count
 
+    def entering(self):
+        """The next planned sample of each open shard."""
+        return [self.open[slot, 0] for slot in range(self.width)]
+
     def waiting(self):
         """The planned samples in the reservoir."""
         return [self.reservoir.items[index] for index in range(self.reservoir.size)]
@@ -159,3 +165,15 @@ cdef class Plan:
             self.width += 1
         self.opened += 1
         return 0
+
+
+def permutation(int64_t count, uint64_t seed):
+    """The numbers below `count` in random order, as an array."""
+    cdef Generator generator = Generator(seed)
+    cdef int64_t index, other
+    numbers = numpy.arange(count, dtype=numpy.int64)
+    cdef int64_t[::1] view = numbers
+    for index in range(count - 1, 0, -1):
+        other = generator.below(index + 1)
+        view[index], view[other] = view[other], view[index]
+    return numbers

@@ -1,4 +1,4 @@
-"""Resolves a plan into references, seeks in it, and cuts it into the chunks that workers fetch."""
+"""Resolves the interleaving of shards into references, and seeks in it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.order._shuffle import ORDINAL_BITS, Plan
+from fastshard.order._shuffle import ORDINAL_BITS, Interleaver
 
 Table = NDArray[np.int64]
 
@@ -18,11 +18,10 @@ BLOCK = 4096
 FEW = 32  # a block ends where a shard is opened; with tiny shards, sorting it by shard would cost more than it saves
 
 
-def _advance(plan: Plan, count: int) -> Iterator[Table]:
-    samples = np.empty(16 * BLOCK, np.int64)
+def _advance(plan: Interleaver, count: int) -> None:
+    samples = np.empty(BLOCK, np.int64)
     while count and (filled := plan.fill(samples[:count])):
         count -= filled
-        yield samples[:filled]
 
 
 class Seek(NamedTuple):
@@ -36,10 +35,12 @@ class Seek(NamedTuple):
     def start(cls) -> Seek:
         return cls([], Counter(), defaultdict(set))
 
+    def entered(self, position: int) -> int:
+        return self.drawn[position] + len(self.waiting[position])
+
     def rest_of(self, position: int) -> tuple[int, Callable[[int], bool]]:
         """The shard's first ordinal that is still to come, and a test for the later ones."""
-        waiting = self.waiting[position]
-        entered = self.drawn[position] + len(waiting)
+        waiting, entered = self.waiting[position], self.entered(position)
         return min(waiting, default=entered), lambda ordinal: ordinal >= entered or ordinal in waiting
 
 
@@ -52,13 +53,14 @@ def seek_to(counts: Iterable[int], interleave: int, capacity: int, seed: int, co
             seek.lengths.append(length)
             yield length
 
-    plan = Plan(noted(), interleave, capacity, seed)
-    for samples in _advance(plan, count):
-        positions, numbers = np.unique(samples >> ORDINAL_BITS, return_counts=True)
-        seek.drawn.update(dict(zip(positions.tolist(), numbers.tolist())))
+    plan = Interleaver(noted(), interleave, capacity, seed)
+    _advance(plan, count)
+    entered = dict(enumerate(seek.lengths))
+    entered.update(divmod(sample, 1 << ORDINAL_BITS) for sample in plan.entering())
     for sample in plan.waiting():
         position, ordinal = divmod(sample, 1 << ORDINAL_BITS)
         seek.waiting[position].add(ordinal)
+    seek.drawn.update({position: rows - len(seek.waiting.get(position, ())) for position, rows in entered.items()})
     return seek
 
 
@@ -106,9 +108,8 @@ def planned(
             hold(position, table, len(table) - skipped[position])
             yield (len(table), functools.partial(grow, position, table)) if hasattr(table, "more") else len(table)
 
-    plan = Plan(counts(), interleave, capacity, seed)
-    for _ in _advance(plan, skipped.total()):
-        pass
+    plan = Interleaver(counts(), interleave, capacity, seed)
+    _advance(plan, skipped.total())
     samples = np.empty(BLOCK, np.int64)
     while count := plan.fill(samples[: block_size and block_size()]):
         if count <= FEW and block_size is None:
@@ -123,26 +124,3 @@ def planned(
         block = np.empty((count, parts[0].shape[1]), np.int64)
         block[order] = np.concatenate(parts)
         yield block
-
-
-def first_rows(blocks: Iterator[Table], count: int) -> Iterator[Table]:
-    while count > 0 and (block := next(blocks, None)) is not None:
-        yield block[:count]
-        count -= len(block)
-
-
-def chunked(blocks: Iterable[Table], next_size: Callable[[], int]) -> Iterator[Table]:
-    """Yields `next_size()` rows at a time."""
-    blocks = iter(blocks)
-    rest = next(blocks, None)
-    while rest is not None:
-        size = next_size()
-        parts, held = [rest], len(rest)
-        while held < size and (block := next(blocks, None)) is not None:
-            parts.append(block)
-            held += len(block)
-        if not held:
-            return
-        rows = rest if len(parts) == 1 else np.concatenate(parts)
-        rest = rows[size:]
-        yield rows[:size]

@@ -71,10 +71,11 @@ def _length(pieces: Sequence[Piece]) -> int:
     return sum(stop - start for _, start, stop in pieces)
 
 
-def what_is_left(total: int, stints: Sequence[Stint], rank: int, world: int) -> tuple[list[Piece], Share]:
-    """This rank's part of what the stints left over, as pieces of the plans of the first stint's ranks."""
-    pieces = [(first, 0, len(run_of(total, first, stints[0].world))) for first in range(stints[0].world)]
-    for stint in stints:
+def what_is_left(sizes: Sequence[int], stints: Sequence[Stint], rank: int, world: int) -> tuple[list[Piece], Share]:
+    """This rank's part of what the stints left over, as pieces of the first stint's ranks, which had these `sizes`."""
+    least, most = min(sizes), max(sizes)
+    pieces = [(first, stints[0].consumed(Share(size, least, most)), size) for first, size in enumerate(sizes)]
+    for stint in stints[1:]:
         left, kept = _length(pieces), []
         for old in range(stint.world):
             kept += _cut(pieces, run_of(left, old, stint.world)[stint.consumed(Share.of(left, old, stint.world)) :])

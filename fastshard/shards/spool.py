@@ -1,6 +1,6 @@
 """Holds the samples of streams where any worker can read them by offset.
 
-One process writes. A record belongs to its reader from the moment it is lent under a ticket, until the reader writes
+One process writes. A record belongs to its reader from the moment it is lent under a ticket, until `release` writes
 that ticket into the shared receipts. A new writer may start only when nobody reads the old one's records.
 """
 
@@ -65,7 +65,11 @@ class Spool:
             else:
                 record = read_range(self.files[1], offset - _ON_DISK, length, "the spool")
                 yield read_record(record, 0, length, urls[shard])
-        self.receipts[rows[:, _TICKET] % _RECEIPTS] = rows[:, _TICKET]
+
+    def release(self, lent: bytes) -> None:
+        """Says that these records will not be read again."""
+        tickets = np.frombuffer(lent, np.int64)[_TICKET::REFERENCE_COLUMNS]
+        self.receipts[tickets % _RECEIPTS] = tickets
 
 
 def _inherited(descriptors: list[Any]) -> Spool:

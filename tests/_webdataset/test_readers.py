@@ -19,7 +19,7 @@ PROGRAM = """
         timm = torch.utils.data.DataLoader(readers.timm_dataset(shards, 48, 4, transform, train), 4, num_workers=2)
         for name, batches in {"open_clip": clip, "timm": timm}.items():
             samples = [(label.tolist(), image.tolist()) for batch in batches for image, label in zip(*batch)]
-            found[f"{name} {train}"] = sorted(samples) if train else samples
+            found[f"{name} {train}"] = samples if name == "timm" and not train else sorted(samples)
     from timm.data.readers import reader_wds
     print(json.dumps([reader_wds.url_opener.__module__, found]))
 """

@@ -113,12 +113,17 @@ BUILT = {
     ),
     "steps": by_steps,
     "seeded list": lambda wds, urls: wds.DataPipeline(wds.SimpleShardList(urls, seed=3), wds.tarfile_samples),
-    "workers": lambda wds, urls: wds.WebLoader(hand_built(wds, urls, wds.to_tuple("cls")), 3, num_workers=3),
+    "one worker": lambda wds, urls: wds.WebLoader(hand_built(wds, urls, wds.to_tuple("cls")), 3, num_workers=1),
+    "workers": lambda wds, urls: wds.WebLoader(
+        hand_built(wds, urls, every_other, wds.to_tuple("cls")), 3, num_workers=3
+    ),
     "slice per worker": lambda wds, urls: wds.WebLoader(
         labels(wds.WebDataset(urls, shardshuffle=False)).slice(3), batch_size=None, num_workers=2
     ),
     "epoch per worker": lambda wds, urls: wds.WebLoader(
-        hand_built(wds, urls, wds.to_tuple("cls"), wds.batched(2)).with_epoch(9), batch_size=None, num_workers=2
+        hand_built(wds, urls, every_other, wds.to_tuple("cls"), wds.batched(2)).with_epoch(9),
+        batch_size=None,
+        num_workers=2,
     ),
     "torch's loader": lambda wds, urls: torch.utils.data.DataLoader(
         labels(wds.WebDataset(urls, shardshuffle=False)), 3, num_workers=2

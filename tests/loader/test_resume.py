@@ -93,6 +93,7 @@ OTHERS = {
     "with_epoch": lambda urls, n: DataLoader(augmented(urls, resampled=True).with_epoch(14), 4, num_workers=n),
     "dropping": lambda urls, n: DataLoader(augmented(urls).select(lambda s: int(s[0]) % 5), 3, num_workers=n),
     "buffering": lambda urls, n: DataLoader(augmented(urls).select(bool).shuffle(5), 6, num_workers=n),
+    "generator": lambda urls, n: DataLoader(augmented(urls).compose(iter), 6, num_workers=n),
     "hand-built": lambda urls, n: DataLoader(hand_built(urls), 3, num_workers=n, persistent_workers=n > 0),
     "shuffle_buffer": lambda urls, n: DataLoader(augmented(urls), 6, num_workers=n, shuffle_buffer=9),
     "after the loader": lambda urls, n: WebLoader(augmented(urls), 4, num_workers=n).unbatched().shuffle(9).batched(6),
@@ -235,8 +236,13 @@ def test_rank_0s_state_replays_on_a_rank_that_may_have_dropped_samples(urls):
             "shards",
         ),
         (lambda u: DataLoader(range(9)), lambda u: DataLoader(range(8)), "length was 9 and is 8"),
-        (lambda u: OTHERS["with_epoch"](u, 1), lambda u: OTHERS["with_epoch"](u, 2), "num_workers was 1 and is 2"),
-        (lambda u: DataLoader(hand_built(u), 2), lambda u: DataLoader(hand_built(u), 3), r"was \[2\] and is \[3\]"),
+        (lambda u: OTHERS["generator"](u, 1), lambda u: OTHERS["generator"](u, 2), "num_workers was 1 and is 2"),
+        (
+            lambda u: DataLoader(augmented(u, select_files=lambda name: "txt" not in name)),
+            lambda u: DataLoader(augmented(u, select_files=lambda name: "cls" in name and "3" not in name)),
+            "chosen files was",
+        ),
+        (*(lambda u, n=n: DataLoader(augmented(u).select(bool), n) for n in (2, 3)), r"was \[2\] and is \[3\]"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(urls, first, second, message):

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from scipy.stats import chisquare
 
-from fastshard.order._shuffle import Generator, mix_seed, shuffled
-from fastshard.order.references import chunked, planned
+from fastshard.order._shuffle import Generator, mix_seed, permutation, shuffled
+from fastshard.order.references import planned
+from fastshard.plan.order import Block, Cutter
 
 
 def plan(counts, interleave, capacity, seed):
@@ -63,7 +64,13 @@ def test_shards_are_opened_only_when_needed():
 
 @pytest.mark.parametrize("size", [1, 7])
 def test_chunks_do_not_depend_on_blocks(size):
-    rows = np.random.default_rng(0).integers(0, 100_000, (500, 5))
-    cuts = [[chunk.tolist() for chunk in chunked(np.array_split(rows, parts), lambda: size)] for parts in (1, 3, 200)]
-    assert cuts[0] == cuts[1] == cuts[2]
-    assert list(itertools.chain(*cuts[0])) == rows.tolist()
+    rows = np.random.default_rng(0).integers(0, 100_000, (500, 6))
+    for parts in (1, 3, 200, 700):
+        cutter = Cutter(Block(part, {}) for part in np.array_split(rows, parts))
+        chunks = list(iter(lambda cutter=cutter: cutter.take(size).tolist(), []))
+        assert chunks == [rows[start : start + size].tolist() for start in range(0, 500, size)]
+
+
+def test_a_permutation_is_uniform():
+    seen = Counter(tuple(permutation(4, mix_seed(seed))) for seed in range(12_000))
+    assert len(seen) == 24 and chisquare(list(seen.values())).pvalue > 0.001

@@ -39,15 +39,13 @@ def run_epoch(loader, rng):
     """Returns whether the loader can be used again."""
     fate = rng.choice(["finish", "finish", "leave", "leave", "kill"])
     moment, batches, labels = rng.randrange(SAMPLES // BATCH), iter(loader), []
-    runner = batches._runner
     try:
         for step, (_, batch) in enumerate(batches):
             labels += batch.tolist()
             if step == moment and fate == "leave":
                 return True
-            if step == moment and fate == "kill" and runner.pool is not None:
-                pools = [runner.pool, *([runner.feeder._pool] if runner.feeder else [])]
-                os.kill(rng.choice(rng.choice(pools)._workers).process.pid, signal.SIGKILL)
+            if step == moment and fate == "kill" and batches.pools:
+                os.kill(rng.choice(rng.choice(batches.pools).processes).pid, signal.SIGKILL)
     except WorkerError:
         assert fate == "kill"
         return False

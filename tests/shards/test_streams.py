@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import signal
-import warnings
 from pathlib import Path
 
 import psutil
@@ -167,10 +166,23 @@ def test_a_local_run_resumes_remotely_at_any_step(nginx, paths, indexed, workers
     for step, state in enumerate(states, 1):
         loader = DataLoader(shuffled(served(nginx, paths), interleave=2), 32, num_workers=workers)
         loader.load_state_dict(state)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert labels(loader) == batches[step:]
-        assert any("without an index" in str(warning.message) for warning in caught) != indexed
+        assert labels(loader) == batches[step:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_without_an_index_resuming_fetches_only_the_open_shards(nginx, workers):
+    paths = make_shards(nginx.root, [50] * 40, blob(2000))
+
+    def loader():
+        return DataLoader(shuffled(served(nginx, paths), interleave=2), 10, num_workers=workers)
+
+    rest = iter(first := loader())
+    for _ in range(185):
+        next(rest)
+    (resumed := loader()).load_state_dict(json.loads(json.dumps(first.state_dict())))
+    expected = labels(rest)
+    nginx.forget()
+    assert labels(resumed) == expected and data_sent(nginx) < size_of(paths) / 3
 
 
 def test_with_an_index_resuming_fetches_only_what_is_left(nginx):
@@ -314,7 +326,7 @@ def test_leaving_epochs_early_leaves_nothing_behind(nginx, paths):
 
 def test_a_killed_stream_reader_raises(nginx, paths):
     batches = iter(DataLoader(shuffled(served(nginx, paths), resampled=True), 64, num_workers=1))
-    os.kill(batches._runner.feeder._pool._workers[0].process.pid, signal.SIGKILL)
+    os.kill(batches.pools[1].processes[0].pid, signal.SIGKILL)
     with pytest.raises(WorkerError, match=r"stream reader.*SIGKILL"):
         for _ in batches:
             pass

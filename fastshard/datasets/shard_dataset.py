@@ -1,0 +1,224 @@
+"""A map-style dataset over tar shards."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from fastshard.errors import add_note, redacted
+from fastshard.pool.collate import Rows
+from fastshard.shards._samples import SampleReader
+from fastshard.shards.catalog import REMOTE, Integers, build_catalog
+from fastshard.shards.choices import chosen_files
+from fastshard.shards.fetch import OpenShards
+from fastshard.shards.fingerprint import fingerprint_of
+from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.remote import read_indexed
+from fastshard.shards.threads import REMOTE_THREADS, in_threads
+from fastshard.stages.batches import Batched
+from fastshard.stages.fields import describe_sample
+from fastshard.stages.fluent import FluidInterface
+from fastshard.stages.handlers import Deferred, reraise_exception
+from fastshard.stages.images import Fusion
+from fastshard.stages.reading import Sample
+from fastshard.stages.stage import SampleStage, name_of
+from fastshard.stages.trace import Trace, current_trace
+from fastshard.storage.store import Store
+from fastshard.storage.urls import Urls, expand_urls
+
+Self = TypeVar("Self", bound="ShardDataset")
+Index = SupportsIndex | str
+BatchGetter = Callable[[Iterable[Index]], list[Any]]
+Steps = list[tuple[SampleStage, Callable[[Any], Any]]]
+_ONE_EACH = "a ShardDataset has exactly one sample at each position"
+
+
+class _PerThread(threading.local):
+    """What a thread keeps between batches. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.steps: dict[bool, Steps] = {}
+        self.reading: tuple[OpenShards, SampleReader] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PerThread, ()
+
+
+class ShardDataset(Dataset[Any], FluidInterface):
+    """The samples of uncompressed shards, local or indexed, by position or by key, for any sampler.
+
+        dataset = ShardDataset("train-{000..007}.tar").decode("pil").to_tuple("jpg", "cls")
+        image, label = dataset[-1]
+
+    Positions follow the order of an unshuffled `WebDataset`, whose keywords these are. A damaged shard raises here.
+    """
+
+    def __init__(
+        self,
+        urls: Urls,
+        *,
+        select_files: Callable[[str], bool] | None = None,
+        rename_files: Callable[[str], str] | None = None,
+        require_end: bool = True,
+        empty_check: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.urls = list(expand_urls(urls, storage_options))
+        self.stages: list[SampleStage] = []
+        self._options = ReadOptions(select_files, rename_files, require_end, Store(storage_options))
+        self._catalog = build_catalog(self.urls, self._options)
+        self._local = _PerThread()
+        if empty_check and not len(self._catalog):
+            raise ValueError(
+                f"no samples found in {self!r}. A sample's files are named key.extension. "
+                "Pass empty_check=False to allow an empty dataset."
+            )
+
+    def compose(self: Self, *args: Any) -> Self:
+        """A copy with more per-sample stages. It shares the index."""
+        for stage in args:
+            if not isinstance(stage, SampleStage):
+                raise TypeError(
+                    f"{name_of(stage)} works on a stream, but {_ONE_EACH}. Shuffle and batch with the DataLoader, "
+                    "select with torch.utils.data.Subset, or use WebDataset."
+                )
+            if stage.handler is not reraise_exception:
+                raise ValueError(
+                    f"handler={name_of(stage.handler)} could skip samples, but {_ONE_EACH}. Leave it out, "
+                    "catch the error in a map() that returns a substitute, or use WebDataset."
+                )
+        result = copy.copy(self)
+        result.stages, result._local = [*self.stages, *args], _PerThread()
+        return result
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __getitem__(self, index: Index) -> Any:
+        return self._get([index])[0]
+
+    def __getitems__(self, indices: Iterable[Index]) -> list[Any]:
+        if type(self).__getitem__ is not ShardDataset.__getitem__:
+            return [self[index] for index in indices]
+        return self._get(indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's own fallback would take a stage's IndexError for the end.
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self._matches(key))
+
+    def __repr__(self) -> str:
+        first = redacted(self.urls[0]) if self.urls else ""
+        more = f" and {len(self.urls) - 1} more" if len(self.urls) > 1 else ""
+        return f"{type(self).__name__}({first!r}{more})"
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            **fingerprint_of(self.urls, self._options.store),
+            "chosen files": chosen_files(self.urls, self._options),
+        }
+
+    def position(self, key: str) -> int:
+        """The position of the one sample with this key."""
+        matches = self._matches(key)
+        if not matches:
+            raise KeyError(f"no sample in {self!r} has the key {key!r}; a key is a file's path without its extensions")
+        if len(matches) > 1:
+            raise KeyError(f"{len(matches)} samples have the key {key!r}; ask by position, such as {matches[:8]}")
+        return matches[0]
+
+    def _matches(self, key: str) -> list[int]:
+        candidates = self._catalog.candidates(key)
+        return [int(place) for place, sample in zip(candidates, self._read(candidates)) if sample["__key__"] == key]
+
+    def _positions(self, indices: Iterable[Index]) -> Integers:
+        count, positions = len(self._catalog), []
+        for index in indices:
+            try:
+                position = self.position(index) if isinstance(index, str) else operator.index(index)
+            except TypeError:
+                raise TypeError(
+                    f"a ShardDataset takes a position or a key, not {index!r}. For a part of it, use Subset."
+                ) from None
+            if not -count <= position < count:
+                raise IndexError(f"position {position} is out of range for a dataset of {count} samples")
+            positions.append(position % count)
+        return np.array(positions, np.int64)
+
+    def _read(self, positions: Integers) -> list[Sample]:
+        references = self._catalog.references(positions)
+        if not self._catalog.has_remote:
+            return self._read_local(references)
+        return list(in_threads(self._read_anywhere, references, REMOTE_THREADS))
+
+    def _read_anywhere(self, reference: Integers) -> Sample:
+        shard, offset, length, stamp, _, checksum = reference.tolist()
+        if stamp != REMOTE:
+            return self._read_local(reference)[0]
+        return read_indexed(self.urls[shard], offset, length, checksum, self._options)
+
+    def _read_local(self, references: Integers) -> list[Sample]:
+        if self._local.reading is None:
+            shards = OpenShards(self.urls, self._options)
+            self._local.reading = shards, SampleReader(shards, Trace(), None, read_ahead=False)
+        shards, reader = self._local.reading
+        reader.start(references.tobytes())
+        try:
+            return list(reader)
+        finally:
+            shards.close()
+
+    def _get(self, indices: Iterable[Index]) -> list[Any]:
+        steps, fuse = self._local.steps, current_trace().enclosure.fuse
+        if fuse not in steps:
+            steps[fuse] = self._steps(fuse, None)
+        return self._load(steps[fuse], indices)
+
+    def _load(self, steps: Steps, indices: Iterable[Index]) -> list[Any]:
+        return [_through(steps, sample) for sample in self._read(self._positions(indices))]
+
+    def batch_getter(self, fuse: bool, rows: Rows | None) -> BatchGetter:
+        """`__getitems__` for our loader. Fused transforms write into `rows`."""
+        return functools.partial(self._load, self._steps(fuse, rows))
+
+    def _steps(self, fuse: bool, rows: Rows | None) -> Steps:
+        stages: list[Any] = self.stages
+        if fuse and rows is not None:
+            stages = Fusion([*stages, Batched().bound(rows=rows)]).rewritten()[:-1]
+        elif fuse:
+            stages = Fusion(stages).rewritten()
+        return [(written, stage.function()) for written, stage in zip(self.stages, stages) if stage is not None]
+
+    def describe(self, fuse: bool) -> list[str]:
+        """Lines for the loader's `explain`."""
+        lines = [repr(self), f"    {len(self):,} samples, read by position"]
+        fusion = Fusion(self.stages) if fuse else None
+        for position, stage in enumerate(self.stages):
+            lines += [repr(stage), *(f"    {note}" for note in (fusion.notes(position) if fusion else ()))]
+        return lines
+
+
+def _through(steps: Steps, sample: Any) -> Any:
+    origin = {"__key__": sample["__key__"], "__url__": sample["__url__"]}
+    try:
+        for stage, apply in steps:
+            if (sample := apply(sample)) is None:
+                raise ValueError(
+                    f"{stage!r} returned None, which would drop {describe_sample(origin)}, but {_ONE_EACH}. "
+                    "Return a substitute, select with torch.utils.data.Subset, or use WebDataset."
+                )
+        return sample
+    except Exception as raised:
+        error = raised.error if isinstance(raised, Deferred) else raised
+    add_note(error, f"It was raised on {describe_sample(origin)}.")
+    raise error

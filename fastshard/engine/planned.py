@@ -1,0 +1,251 @@
+"""One rank's epoch as tasks: cuts the order into chunks, and delivers what comes through the levels."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fastshard.engine.executors import Executor, Outcome
+from fastshard.engine.messages import Delivery
+from fastshard.engine.regrouping import Entry, Lease, Regrouper, Window
+from fastshard.engine.tasks import NO_PART, Task
+from fastshard.errors import nothing_gets_through
+from fastshard.order._shuffle import mix_seed
+from fastshard.order.references import Table
+from fastshard.plan.chunking import Chunking
+from fastshard.plan.cursor import Cut, Mark, Pooled, earliest_cut
+from fastshard.plan.mix_order import PART_BITS, MixOrder
+from fastshard.plan.notes import Notes
+from fastshard.plan.order import Cutter, Walker
+from fastshard.pool.failure import Failure
+from fastshard.shards.scan import LENGTH, REPEATED, SHARD, UNREADABLE
+from fastshard.shards.spool import Spool
+from fastshard.stages import handlers
+from fastshard.stages.trace import Counts
+
+PERIOD = 32  # of the chunks of a shuffled pipeline, one in so many is periodic; see `regrouping`
+
+
+class _Watch:
+    """Passes on what tasks have lost, and notices an endless order from which nothing gets through."""
+
+    def __init__(self, last_level: int, count: Callable[..., None]) -> None:
+        self.count, self._last_level = count, last_level
+        self._lost, self._alive = 0, False
+        self._cause: Any = None
+
+    def observe(self, outcome: Outcome) -> None:
+        report = outcome.report
+        if report.counts is not None:
+            self.count(*report.counts)
+            self._lost += report.counts.skipped + report.counts.filtered
+            self._cause = report.last_loss or self._cause
+        if not self._alive:
+            self._alive = bool(outcome.items) or any(parcel.level >= self._last_level for parcel in report.parcels)
+
+    def check(self, passes: int) -> None:
+        if not self._alive and passes >= handlers.HOPELESS_PASSES and self._lost >= handlers.HOPELESS_LOSSES:
+            cause: Any = self._cause.exception() if isinstance(self._cause, Failure) else self._cause
+            raise nothing_gets_through(cause) from cause
+
+
+class _Feed:
+    """Hands out the samples that a filtering part of a mix keeps, any number at a time."""
+
+    def __init__(self, part: int, window: Window, position: int, taken: int) -> None:
+        self.part, self._window, self._position, self._taken = part, window, position, taken
+        self._parcel: Any = None
+        self._after = position
+        window.careful = True
+
+    @property
+    def cursor(self) -> tuple[int, int, int]:
+        return self.part, self._position, self._taken
+
+    def take(self, count: int) -> list[tuple[Lease, int, int]]:
+        """Fewer only if the part has ended."""
+        slices = []
+        while count:
+            if self._parcel is not None and self._taken < self._parcel.samples:
+                stop = min(self._parcel.samples, self._taken + count)
+                slices.append((self._parcel.address, self._taken, stop))
+                count, self._taken = count - (stop - self._taken), stop
+                continue
+            if (taken := self._window.pop()) is None:
+                break
+            entry, outcome, _ = taken
+            assert outcome is not None
+            if outcome.report.error is not None:
+                raise outcome.report.error
+            self._window.top_up()
+            if self._after != self._position:
+                self._position, self._taken = self._after, 0
+            self._parcel, self._after = next(iter(outcome.report.parcels), None), earliest_cut(entry.after).position
+        return slices
+
+
+class _Chunks:
+    """Makes the tasks of level 0."""
+
+    def __init__(
+        self, chunking: Chunking, notes: Notes, walk: Walker, spool: Spool | None, window: Callable[..., Window]
+    ) -> None:
+        self._chunking, self._notes, self._walk, self._spool, self._window = chunking, notes, walk, spool, window
+        order = chunking.order
+        parts = order.source.parts if isinstance(order, MixOrder) else ()
+        self._fed = [index for index, part in enumerate(parts) if part.deciding]
+        self._spooled = [
+            at for at, part in enumerate(parts) if part.source and part.source.streamed and not part.deciding
+        ]
+
+    def _entry(self, cutter: Cutter, rows: Table, task: Task, after: Cut, watch: _Watch, **flags: Any) -> Entry:
+        block, release = cutter.latest, None
+        watch.check(block.passes)
+        if block.repeats and (repeated := int(rows[:, REPEATED].sum())):
+            watch.count(*Counts(repeated=repeated))
+        if block.errors:
+            failed = rows[rows[:, LENGTH] == UNREADABLE, SHARD].tolist()
+            task = task._replace(errors={shard: block.errors[shard] for shard in failed})
+        if self._spool is not None:
+            release = functools.partial(self._spool.release, self._lent(rows, task))
+        return Entry(after, task, None, task.seed, release=release, **flags)
+
+    def _lent(self, rows: Table, task: Task) -> bytes:
+        """The references among `rows` that point into the spool."""
+        order = self._chunking.order
+        if not isinstance(order, MixOrder):
+            return task.references
+        if task.part == NO_PART:
+            return rows[np.isin(rows[:, SHARD] >> PART_BITS, self._spooled)].tobytes()
+        source = order.source.parts[task.part].source
+        return task.references if source is not None and source.streamed else b""
+
+    def _part_entries(self, order: MixOrder, part: int, position: int, watch: _Watch) -> Iterator[Entry]:
+        lane = self._chunking.lane
+        cutter = Cutter(order.part_blocks(part, lane, position, self._notes, self._walk))
+        while len(rows := cutter.take(self._chunking.size)):
+            task = Task(0, mix_seed(order.part_seed(part), lane.rank, part, position), rows.tobytes(), part=part)
+            position += len(rows)
+            yield self._entry(cutter, rows, task, Cut(position), watch)
+
+    def _feeds(self, start: Cut, count: Callable[..., None]) -> list[_Feed]:
+        order, feeds = self._chunking.order, []
+        for part in self._fed:
+            assert isinstance(order, MixOrder)
+            unfiltered = order.positions(self._chunking.lane, start.position, self._notes)[part]
+            _, position, taken = next((feed for feed in start.feeds if feed[0] == part), (part, unfiltered, 0))
+            entries = self._part_entries(order, part, position, watch := _Watch(0, count))
+            feeds.append(_Feed(part, self._window(entries, True, watch), position, taken))
+        return feeds
+
+    def _fill(self, entry: Entry, rows: Table, feeds: list[_Feed]) -> Entry:
+        """Puts into a mix's task the samples of the parts that filter."""
+        order, taken = self._chunking.order, []
+        assert isinstance(order, MixOrder) and entry.task is not None and isinstance(entry.after, Cut)
+        for feed in feeds:
+            wanted = int((rows[:, SHARD] >> PART_BITS == feed.part).sum())
+            taken += (slices := feed.take(wanted))
+            order.exactly(feed.part, range(sum(stop - start for _, start, stop in slices)), wanted)
+        task = entry.task._replace(slices=[(lease.address, start, stop) for lease, start, stop in taken])
+        after = entry.after._replace(feeds=tuple(feed.cursor for feed in feeds))
+        return entry._replace(after=after, task=task, leases=[lease for lease, _, _ in taken])
+
+    def entries(self, start: Cut, watch: _Watch) -> Iterator[Entry]:
+        chunking, (position, first, _) = self._chunking, start
+        cutter = Cutter(chunking.blocks(position, self._notes, self._walk), chunking.pass_flush > 0)
+        feeds, period = self._feeds(start, watch.count), PERIOD if chunking.is_shuffled else 1
+        seed, by_position, boundary = chunking.seed, chunking.plan.is_short, chunking.boundary
+        for number in itertools.count(first):
+            ahead = boundary.position - position if boundary else 0
+            rows = cutter.take(wanted := ahead if 0 < ahead < chunking.size else chunking.size)
+            if not len(rows):
+                return
+            flush, last = boundary[1:] if boundary and len(rows) == ahead else (0, False)
+            if cutter.ends_pass or len(rows) < wanted:
+                flush = max(flush, chunking.pass_flush if cutter.ends_pass else len(chunking.levels))
+            task = Task(0, mix_seed(seed, position if by_position else number), rows.tobytes(), flush=flush)
+            position += len(rows)
+            flags = {"periodic": number % period == 0 or flush > 0, "flush": flush, "last": last}
+            entry = self._entry(cutter, rows, task, Cut(position, number + 1), watch, **flags)
+            yield self._fill(entry, rows, feeds) if feeds else entry
+
+
+class PlannedEpoch:
+    """The deliveries from `start` on. `prefetch` is the tasks for each worker, or 0 without workers."""
+
+    def __init__(
+        self,
+        chunking: Chunking,
+        start: Mark,
+        notes: Notes,
+        walk: Walker,
+        spool: Spool | None,
+        executor: Executor,
+        prefetch: int,
+        count: Callable[..., None],
+    ) -> None:
+        depth = max(1, prefetch * executor.size)
+        if prefetch and chunking.is_large:
+            depth = executor.size + 1
+
+        def window(entries: Iterator[Entry], eager: bool, watch: _Watch) -> Window:
+            return Window(entries, executor, depth, eager and prefetch > 0, watch.observe)
+
+        watch, levels = _Watch(len(chunking.levels) - 1, count), chunking.levels
+        cursor, starts = start.cursor, list[Pooled]()
+        for _ in levels:
+            starts.insert(0, cursor if isinstance(cursor, Pooled) else Pooled(cursor))
+            cursor = starts[0].upstream
+        entries = _Chunks(chunking, notes, walk, spool, window).entries(cursor, watch)
+        self._windows = []
+        for index, (level, pooled) in enumerate(zip(levels, starts)):
+            regrouper = Regrouper(
+                index, level, pooled, entries, functools.partial(window, eager=not index, watch=watch)
+            )
+            entries = regrouper.entries()
+            self._windows.append(regrouper.window)
+        self._windows.append(window(entries, not levels, watch))
+        self._windows[0].top_up()
+        self._ready: list[Any] = []
+        self.deliveries = _deliveries(self._windows[-1], self._ready, start, chunking)
+
+    def upcoming(self) -> list[Any]:
+        """The next item, in a list, if it has already arrived."""
+        if self._ready:
+            return self._ready[-1:]
+        waiting = (window.upcoming() for window in reversed(self._windows))
+        return next((items for items in waiting if items is not None), [])[:1]
+
+
+def _deliveries(window: Window, ready: list[Any], start: Mark, chunking: Chunking) -> Iterator[Delivery]:
+    batches, before, skip = start
+    limit, is_first_level = chunking.steps, not chunking.levels
+    while (limit is None or batches < limit) and (taken := window.pop()) is not None:
+        entry, outcome, _ = taken
+        if outcome is None:
+            before = entry.after
+            continue
+        items, report = outcome
+        if is_first_level and not report.ended:
+            window.top_up()
+        after, passed = entry.after, min(skip, len(items))
+        ready[:], skip = reversed(items[passed:]), skip - passed
+        del taken, entry, outcome, items  # whoever drops a batch frees its memory at once
+        for number, (keys, samples) in enumerate(report.labels[passed:], passed + 1):
+            if batches == limit:
+                return
+            batches += 1
+            # An outcome that ends the epoch is entered again, and so ends it again.
+            is_whole = len(ready) == 1 and not report.ended and report.error is None
+            yield Delivery(
+                ready.pop(), keys, samples, Mark(batches, after) if is_whole else Mark(batches, before, number)
+            )
+        if report.error is not None and batches != limit:
+            raise report.error
+        if report.ended:
+            return
+        before = after

@@ -1,0 +1,238 @@
+"""Runs the tasks of a planned epoch. What a task gives depends on the task alone.
+
+A task enters at a level and goes on through the later ones for as long as its items make full groups. What is left
+over at a level becomes a parcel, which the parent puts into a later task.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastshard.engine.messages import Emit, Report
+from fastshard.engine.parcels import Parcel, Shelf
+from fastshard.order._shuffle import mix_seed
+from fastshard.plan.levels import Level, split_into_levels
+from fastshard.plan.mix_order import PART_BITS, MixSource, Part
+from fastshard.plan.plan import Plan
+from fastshard.pool.collate import Rows
+from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, SHARD
+from fastshard.shards.spool import Spool
+from fastshard.stages._loops import gather, interleaved, keyed, with_keys
+from fastshard.stages.batches import Batched
+from fastshard.stages.chain import connect, informed, prepared, taken_out
+from fastshard.stages.handlers import Losses
+from fastshard.stages.reading import Chunk, ChunkReader
+from fastshard.stages.stage import runs_user_code
+from fastshard.stages.trace import count_samples, current_trace
+
+NO_PART = -1
+
+
+class Task(NamedTuple):
+    """At level 0 it has `references`. At a later one it is a group, made of `slices`: (address, start, stop).
+
+    In the first `flush` levels, what is left over is a short group.
+    `on_hold` makes a parcel of all that reaches the next level. With a `part`, it runs only that part of a mix, as far
+    as its last filter; a task of the mix itself then has those samples in `slices`, part after part.
+    """
+
+    level: int
+    seed: int
+    references: bytes = b""
+    errors: dict[int, Exception] | None = None
+    slices: Sequence[tuple[Any, int, int]] = ()
+    part: int = NO_PART
+    flush: int = 0
+    on_hold: bool = False
+
+
+class _Group(NamedTuple):
+    samples: list[Any]
+    keys: list[Any]
+    seed: int
+
+
+def group_seed(task_seed: int, level: int, number: int) -> int:
+    return mix_seed(task_seed, level, number)
+
+
+class _Section:
+    """The stages from one level to the next, ready to run. They may write into the `rows` of the batcher after them."""
+
+    def __init__(self, stages: Sequence[Any], following: Level | None, fuse: bool, rows: Rows | None = None) -> None:
+        batcher = following.batcher if following is not None and type(following.batcher) is Batched else None
+        if batcher is None:
+            self.stages, self.rows = prepared(stages, fuse), None
+        else:
+            *self.stages, batcher = prepared([*stages, batcher.bound(rows=rows)], fuse)
+            self.rows = batcher.rows
+        self.draws = runs_user_code(stages) or (following is not None and following.buckets is not None)
+
+    def next_batch(self) -> None:
+        if self.rows is not None:
+            self.rows.next_batch()
+
+
+class _PartReader:
+    def __init__(self, part: Part, following: Level | None, rows: Rows | None, spool: Spool | None) -> None:
+        fuse, source = current_trace().enclosure.fuse, part.source
+        self.dataset, self.is_fed = part.dataset, part.deciding > 0
+        self.deciding = _Section(part.stages[: part.deciding], None, fuse)
+        self.rest = _Section(part.stages[part.deciding :], following, fuse, rows)
+        self.reader: ChunkReader | None = None
+        if source is not None:
+            own_spool = spool if source.streamed else None
+            self.reader = ChunkReader(source.urls, source.options, Losses(source.handler), own_spool)
+
+
+class TaskRunner:
+    """`finish` is what the loader does to each item that it does not batch. `reseed` seeds the global generators."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        finish: Callable[[Any], Any] | None,
+        finish_draws: bool,
+        shelf: Shelf,
+        spool: Spool | None,
+        reseed: Callable[[int], None],
+    ) -> None:
+        self.trace = current_trace()
+        self._finish, self._shelf, self._reseed = finish, shelf, reseed
+        head, self._levels = split_into_levels(informed(plan.all_stages))
+        following = [*self._levels, None]
+        stages = [head, *(level.stages for level in self._levels)]
+        self._sections = [_Section(*pair, self.trace.enclosure.fuse) for pair in zip(stages, following)]
+        for level, section in zip(self._levels, self._sections[1:]):
+            section.draws = section.draws or (level.batcher is not None and level.batcher.runs_user_code)
+        self._sections[-1].draws |= finish_draws
+        source, self._parts = plan.source, []
+        if isinstance(source, MixSource):
+            first = None if head else following[0]
+            rows = self._sections[0].rows = self._sections[0].rows or (first and Rows(first.size))
+            self._parts = [_PartReader(part, first, rows, spool) for part in source.parts]
+            self._sections[0].draws |= any(part.rest.draws or not part.reader for part in self._parts)
+        else:
+            self._reader = ChunkReader(source.urls, source.options, Losses(source.handler), spool)
+        self.draws = any(section.draws for section in self._sections) or any(part.is_fed for part in self._parts)
+
+    def run(self, task: Sequence[Any], emit: Emit) -> Report:
+        trace, labels, parcels, error = self.trace, list[tuple[Any, int]](), list[Parcel](), None
+        trace.stopped = False
+        try:
+            for item in self._items(Task._make(task), parcels):
+                outbox = [item]
+                del item
+                emit(outbox.pop)
+                labels.append((trace.key, count_samples(trace.key)))
+        except Exception as raised:
+            error = raised
+        last_loss = None if labels else trace.last_error
+        return Report(labels, trace.take_counts(), error, trace.stopped, parcels, last_loss)
+
+    def _items(self, task: Task, parcels: list[Parcel]) -> Iterator[Any]:
+        if task.part != NO_PART:
+            part = self._parts[task.part]
+            self._reseed(task.seed)
+            items = connect(self._read_part(part, task.references, task.errors), part.deciding.stages, task.seed)
+            samples, keys = self._gathered(items)
+            parcels += [Parcel(0, None, len(samples), self._shelf.put((samples, keys)))] if samples else []
+            return iter(())
+        if task.level:
+            items = self._through(task.level, [_Group(*self._unpacked(task.slices), task.seed)])
+        else:
+            if self._sections[0].draws:
+                self._reseed(task.seed)
+            items = connect(self._read(task), self._sections[0].stages, task.seed)
+        for index in range(task.level, len(self._levels)):
+            items = self._through(index + 1, self._grouped(index, items, task, parcels))
+        return items if self._finish is None else map(self._finish, items)
+
+    def _through(self, index: int, groups: list[_Group]) -> Iterator[Any]:
+        section, batcher = self._sections[index], self._levels[index - 1].batcher
+
+        def start(samples: list[Any], keys: list[Any], seed: int) -> Iterator[Any]:
+            if section.draws:
+                self._reseed(seed)
+            if batcher is None:
+                return connect(with_keys(samples, keys, self.trace), section.stages, seed)
+            self.trace.key = keys
+            batch = [batcher.collate(samples)]
+            self._sections[index - 1].next_batch()
+            return connect(taken_out(batch), section.stages, seed)
+
+        # Each group is let go as it is started, since a batch that its samples still point into would be copied.
+        return itertools.chain.from_iterable(start(*groups.pop(0)) for _ in range(len(groups)))
+
+    def _gathered(self, items: Iterator[Any]) -> tuple[list[Any], list[Any]]:
+        samples, keys = list[Any](), list[Any]()
+        gather(items, samples, keys, sys.maxsize, self.trace)
+        return samples, keys
+
+    def _grouped(self, index: int, items: Iterator[Any], task: Task, parcels: list[Parcel]) -> list[_Group]:
+        """The full groups among `items`. The rest goes into `parcels`."""
+        level, was_stopped = self._levels[index], self.trace.stopped
+        self._sections[index].next_batch()
+        samples, keys = self._gathered(items)
+        if self.trace.stopped and not was_stopped:
+            parcels.clear()  # they hold what came after the stop
+        seeds = map(functools.partial(group_seed, task.seed, index), itertools.count())
+        if len(samples) == level.size and not task.on_hold and level.buckets is None:
+            return [_Group(samples, keys, next(seeds))]
+        full = 0 if task.on_hold or level.buckets else len(samples) - len(samples) % level.size
+        closes = index < task.flush and not task.on_hold and not level.buckets
+        full = len(samples) if closes and level.partial else full
+        groups = [
+            _Group(samples[start : start + level.size], keys[start : start + level.size], next(seeds))
+            for start in range(0, full, level.size)
+        ]
+        waiting = {None: (samples[full:], keys[full:])} if full < len(samples) and not (level.buckets or closes) else {}
+        if (buckets := level.buckets) is not None:
+            for sample, self.trace.key in zip(samples, keys):
+                bucket = waiting.setdefault(buckets.bucket_of(sample), ([], []))
+                bucket[0].append(sample)
+                bucket[1].append(self.trace.key)
+        for name, content in waiting.items():
+            try:
+                parcels.append(Parcel(index, name, len(content[0]), self._shelf.put(content)))
+            except pickle.PicklingError:  # only the user's collation makes these samples picklable
+                groups += [_Group(*content, next(seeds))] * level.partial
+        return groups
+
+    def _unpacked(self, slices: Sequence[tuple[Any, int, int]]) -> tuple[list[Any], list[Any]]:
+        samples, keys = [], []
+        for address, start, stop in slices:
+            content = self._shelf.get(address)
+            samples += content[0][start:stop]
+            keys += content[1][start:stop]
+        return samples, keys
+
+    def _read(self, task: Task) -> Iterator[Any]:
+        if not self._parts:
+            return self._reader.read(Chunk(task.references, task.errors or {}))
+        rows = np.frombuffer(task.references, np.int64).reshape(-1, REFERENCE_COLUMNS).copy()
+        pattern, rows[:, SHARD] = np.divmod(rows[:, SHARD], 1 << PART_BITS)
+        fed = with_keys(*self._unpacked(task.slices), self.trace)
+        sources: list[Any] = [None] * len(self._parts)
+        for index in np.unique(pattern).tolist():
+            part, own = self._parts[index], rows[pattern == index]
+            if part.is_fed:
+                items = with_keys(*self._gathered(itertools.islice(fed, len(own))), self.trace)
+            else:
+                errors = {at % (1 << PART_BITS): e for at, e in (task.errors or {}).items() if at >> PART_BITS == index}
+                items = self._read_part(part, own.tobytes(), errors)
+            sources[index] = connect(items, part.rest.stages, task.seed)
+        return interleaved(sources, pattern.tolist(), self.trace)
+
+    def _read_part(self, part: _PartReader, references: bytes, errors: dict[int, Exception] | None) -> Iterator[Any]:
+        if part.reader is not None:
+            return part.reader.read(Chunk(references, errors or {}))
+        indices = np.frombuffer(references, np.int64)[OFFSET::REFERENCE_COLUMNS].tolist()
+        return keyed((part.dataset[index] for index in indices), self.trace)

@@ -1,0 +1,1 @@
+"""Where this process stands among the ranks, and what the ranks tell each other."""

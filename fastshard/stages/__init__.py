@@ -1,0 +1,1 @@
+"""Stages: what is done to samples, a file for each family."""

@@ -1,0 +1,111 @@
+"""The chainable form of each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastshard.stages import batches, fields, filters, patterns, shuffles, watching
+from fastshard.stages.handlers import Handler, reraise_exception
+
+Self = TypeVar("Self", bound="FluidInterface")
+
+
+class FluidInterface:
+    """Each method returns a copy of the pipeline with one more stage."""
+
+    def compose(self: Self, *args: Any) -> Self:
+        raise NotImplementedError
+
+    def shuffle(self: Self, size: int, **kw: Any) -> Self:
+        """Shuffles through a reservoir of `size` samples; 0 does nothing."""
+        return self.compose(shuffles.Shuffle(size, **kw)) if size >= 1 else self
+
+    def decode(self: Self, *args: Any, handler: Handler = reraise_exception, **kw: Any) -> Self:
+        """Decodes fields by extension: `decode("pil")`. Keywords are those of `Decoder`."""
+        return self.compose(fields.Decode(*args, handler=handler, **kw))
+
+    def map(self: Self, f: fields.Function, handler: Handler = reraise_exception) -> Self:
+        """Applies `f` to each sample; None drops it."""
+        return self.compose(fields.Map(f, handler))
+
+    def map_dict(self: Self, handler: Handler = reraise_exception, **kw: fields.Function) -> Self:
+        """Applies a function to each named field: `map_dict(jpg=augment)`."""
+        return self.compose(fields.MapDict(handler, **kw))
+
+    def map_tuple(self: Self, *args: fields.Function | None, handler: Handler = reraise_exception) -> Self:
+        """Applies one function to each position: `map_tuple(augment, None)`."""
+        return self.compose(fields.MapTuple(*args, handler=handler))
+
+    def to_tuple(self: Self, *args: fields.FieldSpec, **kw: Any) -> Self:
+        """Picks fields into a tuple: `to_tuple("jpg;png", "cls")`."""
+        return self.compose(fields.ToTuple(*args, **kw))
+
+    def rename(self: Self, **kw: Any) -> Self:
+        """Renames fields: `rename(image="jpg;png")`."""
+        return self.compose(fields.Rename(**kw))
+
+    def associate(self: Self, associator: Any) -> Self:
+        """Adds the fields that a mapping or a function gives for each key."""
+        return self.compose(fields.Associate(associator))
+
+    def select(self: Self, predicate: Callable[[Any], Any]) -> Self:
+        """Keeps the samples for which `predicate` is true."""
+        return self.compose(filters.Select(predicate))
+
+    def slice(self: Self, *args: int | None) -> Self:
+        """Applies `itertools.islice` in each worker."""
+        return self.compose(filters.Slice(*args))
+
+    def batched(
+        self: Self,
+        batchsize: int,
+        collation_fn: Callable[[list[Any]], Any] | None = batches.default_collation_fn,
+        partial: bool = True,
+    ) -> Self:
+        """Collates `batchsize` samples at a time. With `partial=False` a short last batch is dropped."""
+        return self.compose(batches.Batched(batchsize, collation_fn, partial))
+
+    def bucketed(self: Self, batchsize: int, key: Callable[[Any], Any], *args: Any, **kw: Any) -> Self:
+        """Batches samples that are alike: `bucketed(32, length_of, boundaries=[16, 64], collation_fn=pad)`."""
+        return self.compose(batches.Bucketed(batchsize, key, *args, **kw))
+
+    def unbatched(self: Self) -> Self:
+        """Undoes batching."""
+        return self.compose(batches.Unbatched())
+
+    def listed(self: Self, batchsize: int, partial: bool = True) -> Self:
+        """Groups samples into lists."""
+        return self.compose(batches.listed(batchsize, partial))
+
+    def unlisted(self: Self) -> Self:
+        """Undoes `listed`."""
+        return self.compose(batches.Unlisted())
+
+    def detshuffle(self: Self, *args: Any, **kw: Any) -> Self:
+        """Shuffles by a seed of its own, 0 by default, and the epoch."""
+        return self.compose(shuffles.Detshuffle(*args, **kw))
+
+    def rsample(self: Self, p: float = 0.5) -> Self:
+        """Keeps each sample with probability `p`."""
+        return self.compose(filters.Rsample(p))
+
+    def mcached(self: Self) -> Self:
+        """Keeps the first complete pass in memory, and replays it."""
+        return self.compose(filters.Cached())
+
+    def rename_keys(self: Self, *args: Any, **kw: Any) -> Self:
+        """Renames the fields that match patterns: `rename_keys(image="*.jpg")`."""
+        return self.compose(patterns.RenameKeys(*args, **kw))
+
+    def extract_keys(self: Self, *args: Any, **kw: Any) -> Self:
+        """Picks the fields that match patterns into a tuple: `extract_keys("*.jpg;*.png", "cls")`."""
+        return self.compose(patterns.ExtractKeys(*args, **kw))
+
+    def xdecode(self: Self, *args: Any, **kw: Any) -> Self:
+        """Decodes with functions of a stream: `xdecode(png=imread)`."""
+        return self.compose(patterns.Xdecode(*args, **kw))
+
+    def log_keys(self: Self, logfile: str | None = None) -> Self:
+        """Appends each sample's key to `logfile`."""
+        return self.compose(watching.log_keys(logfile))

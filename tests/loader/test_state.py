@@ -1,0 +1,179 @@
+"""A state is right at any moment, and under a new layout."""
+
+import itertools
+import json
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from shardlib import make_shards
+
+import fastshard as fs
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*in this epoch of", "error:resuming by replay")
+
+
+def numbers(urls, **options):
+    return fs.WebDataset(urls, shardshuffle=True, seed=0, **options).shuffle(20).decode().to_tuple("cls")
+
+
+def steps(loader):
+    return [batch[0].tolist() for batch in loader]
+
+
+def flat(loader):
+    return list(itertools.chain(*steps(loader)))
+
+
+def resumed(loader, state):
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+LOADERS = {
+    "plain": lambda urls: fs.DataLoader(numbers(urls), 5),
+    "filtered": lambda urls: fs.DataLoader(numbers(urls).select(lambda s: s[0] % 3), 5, num_workers=2),
+    "with_epoch": lambda urls: fs.DataLoader(numbers(urls).select(lambda s: s[0] % 3).with_epoch(90), 5),
+    "after the loader": lambda urls: fs.WebLoader(numbers(urls), 9).unbatched().shuffle(3).batched(5),
+    "map-style": lambda urls: fs.DataLoader(fs.ShardDataset(urls).decode().to_tuple("cls"), 5, True, seed=1),
+}
+each_loader = pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+
+
+@each_loader
+def test_a_look_at_a_batch_inside_the_loop_moves_nothing(shards, make):
+    first, second = (steps(epoch) for epoch in [make(shards)] * 2)
+    loader, seen, states = make(shards), [], {}
+    for batch in loader:
+        seen += steps([batch])
+        if len(seen) == 6:
+            next(iter(loader))
+        states[len(seen)] = loader.state_dict()
+    assert (seen, steps(loader)) == (first, second)
+    for cut in (6, 7):
+        again = resumed(make(shards), states[cut])
+        assert (steps(again), steps(again)) == (first[cut:], second)
+
+
+@each_loader
+def test_a_look_at_a_batch_after_loading_does_not_use_the_state_up(shards, make):
+    rest = iter(loader := make(shards))
+    steps(itertools.islice(rest, 6))
+    again = resumed(make(shards), state := loader.state_dict())
+    assert json.loads(json.dumps(state)) == again.state_dict()
+    next(iter(again))
+    assert steps(again) == steps(rest)
+
+
+@each_loader
+def test_a_state_from_a_signal_handler_resumes(shards, make):
+    loader, seen, states = make(shards), [], []
+
+    def handler(*_):
+        if len(states) < 12:
+            states.append((len(seen), loader.state_dict()))
+            signal.setitimer(signal.ITIMER_REAL, 0.0002)
+
+    previous, deadline = signal.signal(signal.SIGALRM, handler), signal.getitimer(signal.ITIMER_REAL)
+    try:
+        for batch in loader:
+            seen.append(batch[0].tolist())
+            if len(seen) == 1:
+                handler()
+            elif len(seen) == 17:
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *deadline)
+        signal.signal(signal.SIGALRM, previous)
+    for trained, state in states:
+        assert steps(resumed(make(shards), state)) in (seen[trained:], seen[trained + 1 :])
+
+
+@each_loader
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+def test_distributed_checkpoint_holds_a_loader(shards, make, tmp_path):
+    rest = iter(loader := make(shards))
+    steps(itertools.islice(rest, 6))
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path)
+    dcp.load({"loader": (again := make(shards))}, checkpoint_id=tmp_path)
+    assert steps(again) == steps(rest)
+
+
+def test_a_stale_declared_count_cannot_spoil_a_resume(tmp_path):
+    urls = make_shards(tmp_path, [50] * 6)
+    (tmp_path / "sizes.json").write_text(json.dumps({Path(url).name: 25 for url in urls}))
+    rest = iter(loader := fs.DataLoader(numbers(urls, interleave=2), 10))
+    steps(itertools.islice(rest, 22))
+    assert steps(resumed(fs.DataLoader(numbers(urls, interleave=2), 10), loader.state_dict())) == steps(rest)
+
+
+def hand_built(urls):
+    stages = fs.split_by_node, fs.split_by_worker, fs.tarfile_to_samples(), fs.shuffle(9), fs.decode()
+    return fs.DataPipeline(fs.SimpleShardList(urls), fs.detshuffle(9), *stages, fs.to_tuple("cls"))
+
+
+ONE_TO_ONE = {
+    "mix": (lambda urls: fs.mix([numbers(urls[:2]), numbers(urls[2:])], [1, 2], seed=0), 1),
+    "repeat": (lambda urls: numbers(urls).repeat(2), 2),
+    "epoch_size": (lambda urls: numbers(urls, epoch_size=144), 1),
+    "hand-built": (hand_built, 1),
+}
+
+
+@pytest.mark.parametrize("name", ONE_TO_ONE)
+def test_ranks_and_batch_size_may_change(tmp_path, monkeypatch, name):
+    urls, (make, times), seen, state = make_shards(tmp_path, [24] * 6), ONE_TO_ONE[name], [], None
+    for world, size, count in [(2, 5, 3), (3, 4, 2), (2, 7, None)]:
+        monkeypatch.setenv("WORLD_SIZE", str(world))
+        for rank in reversed(range(world)):
+            monkeypatch.setenv("RANK", str(rank))
+            loader = fs.DataLoader(make(urls), size)
+            seen += flat(itertools.islice(resumed(loader, state) if state else loader, count))
+        state = loader.state_dict()
+    assert Counter(seen) == dict.fromkeys(range(144), times)
+
+
+def test_a_resampled_job_goes_on_with_other_workers_and_ranks(shards):
+    def loader(workers, **place):
+        return fs.DataLoader(
+            numbers(shards, resampled=True, **place).batched(5).with_epoch(6), None, num_workers=workers
+        )
+
+    whole, first = steps(loader(3)), loader(2)
+    steps(itertools.islice(first, 4))
+    assert steps(resumed(loader(3), first.state_dict())) == whole[4:]
+    assert len(steps(resumed(loader(2, rank=1, world_size=2), first.state_dict()))) == 8
+
+
+def test_a_mixs_weights_may_change_on_resume_and_between_epochs(tmp_path):
+    urls = make_shards(tmp_path, [100, 100])
+
+    def loader(weights):
+        return fs.DataLoader(
+            fs.mix([numbers(urls[0]), numbers(urls[1])], weights, seed=0, epoch_size=80).map(tuple), 10
+        )
+
+    seen = flat(itertools.islice(first := loader([1, 1]), 3))
+    again = resumed(loader([0, 1]), first.state_dict())
+    rest = flat(again)
+    assert len(rest) == 50 and min(rest) >= 100
+    again.dataset.set_weights([1, 0])
+    later = flat(itertools.islice(again, 2))
+    later += flat(resumed(loader([1, 0]), again.state_dict()))
+    assert len(later) == 80 and max(later) < 100 and len({*seen, *rest, *later}) == 160
+
+
+def test_weights_count_what_a_parts_filter_keeps(tmp_path):
+    urls = make_shards(tmp_path, [300, 300])
+    mixture = fs.mix([numbers(urls[0]).select(lambda s: s[0] % 5 == 0), numbers(urls[1])], seed=0, epoch_size=40)
+    loader = fs.DataLoader(mixture, 8, num_workers=2)
+    assert sorted(label for _ in range(3) for label in flat(loader) if label < 300) == list(range(0, 300, 5))
+
+
+def test_len_answers_only_where_it_is_certain(shards):
+    for dataset in (numbers(shards).select(bool), numbers(shards, handler=fs.warn_and_continue)):
+        with pytest.raises(TypeError, match="with_length"):
+            len(fs.DataLoader(dataset, 5))
+        assert len(fs.DataLoader(dataset.with_length(20), 5)) == 4

@@ -1,0 +1,110 @@
+"""Short epochs go on where the last one stopped, and short jobs reach every place in a shard."""
+
+import gzip
+import itertools
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from shardlib import make_shards
+
+import fastshard as fs
+
+SHARDS, EACH = 6, 40
+ALL = list(range(SHARDS * EACH))
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    return make_shards(tmp_path_factory.mktemp("coverage"), [EACH] * SHARDS)
+
+
+def numbers(urls, buffer=8, **options):
+    return fs.WebDataset(urls, **{"shardshuffle": True, **options}).shuffle(buffer).decode().to_tuple("cls")
+
+
+def flat(loader):
+    return [int(label) for batch in loader for label in np.asarray(batch[0]).reshape(-1)]
+
+
+def pipes(urls):
+    return [f"pipe:cat {url}" for url in urls]
+
+
+SHORT = {
+    "with_epoch": lambda urls: fs.DataLoader(numbers(urls, seed=1).with_epoch(30), 7),
+    "with_epoch, workers": lambda urls: fs.DataLoader(
+        numbers(urls, seed=1).batched(5).with_epoch(3), None, num_workers=2
+    ),
+    "unshuffled": lambda urls: fs.DataLoader(numbers(urls, 0, shardshuffle=False).with_epoch(30), 4),
+    "epoch_size": lambda urls: fs.DataLoader(numbers(urls, seed=1, epoch_size=30), 7),
+    "mix": lambda urls: fs.DataLoader(fs.mix([numbers(urls[:2]), numbers(urls[2:])], [1, 2], epoch_size=30), 7),
+    "after the loader": lambda urls: (
+        fs.WebLoader(numbers(urls, seed=1).batched(5), None).unbatched().shuffle(9).batched(10).with_epoch(3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHORT)
+@pytest.mark.parametrize("place", [list, pipes], ids=["local", "uncounted"])
+def test_short_epochs_add_up_to_a_pass(urls, name, place):
+    loader = SHORT[name](place(urls))
+    assert sorted(label for _ in range(8) for label in flat(loader)) == ALL
+
+
+@pytest.mark.parametrize("kind", [iter, lambda dataset: torch.utils.data.DataLoader(dataset, 5, num_workers=2)])
+def test_they_do_so_without_our_loader_too(urls, kind):
+    dataset = numbers(urls, seed=1).with_epoch(60)
+    assert sorted(itertools.islice((n for _ in range(4) for n in flat(kind(dataset))), len(ALL))) == ALL
+
+
+@pytest.mark.parametrize("grouping", [lambda d: d.batched(4), lambda d: d.bucketed(4, lambda s: s[0] % 3)])
+def test_behind_a_filter_an_epoch_takes_over_what_the_last_one_held(urls, grouping):
+    def loader(length):
+        return fs.DataLoader(grouping(numbers(urls, seed=1).select(lambda s: s[0] % 5)).with_epoch(length), None)
+
+    short = loader(5)
+    assert [label for _ in range(12) for label in flat(short)] == flat(loader(60))
+
+
+def test_the_workers_set_a_resampled_epochs_length_and_not_its_order(urls):
+    def epochs(workers, count):
+        dataset = numbers(urls, resampled=True, seed=0).batched(5).with_epoch(6)
+        loader = fs.WebLoader(dataset, None, num_workers=workers)
+        return [label for _ in range(count) for label in flat(loader)]
+
+    assert epochs(0, 6) == epochs(2, 3) == epochs(3, 2)
+
+
+def test_set_epoch_finds_the_place_of_a_later_short_epoch(urls):
+    unbroken, jumping = (fs.DataLoader(numbers(urls, resampled=True, seed=0).with_epoch(4000), 500) for _ in range(2))
+    jumping.dataset.set_epoch(5)
+    assert flat(jumping) == [flat(unbroken) for _ in range(6)][-1]
+
+
+def gzipped(urls):
+    for url in urls:
+        Path(f"{url}.gz").write_bytes(gzip.compress(Path(url).read_bytes()))
+    return [f"{url}.gz" for url in urls]
+
+
+JOBS = {
+    "resampled": lambda urls, seed: numbers(urls, 2, resampled=True, seed=seed),
+    "with_epoch": lambda urls, seed: numbers(urls, 2, seed=seed).with_epoch(9),
+    "mix": lambda urls, seed: fs.mix([numbers(urls, 2)], seed=seed),
+}
+
+
+@pytest.mark.parametrize(("name", "place"), [*((name, list) for name in JOBS), ("resampled", gzipped)])
+def test_short_jobs_reach_every_place_in_a_shard_equally_often(urls, name, place):
+    urls, jobs = place(urls[:2]), 600 if place is list else 200
+    places = Counter(next(iter(JOBS[name](urls, seed)))[0] % EACH // 4 for seed in range(jobs))
+    assert len(places) == 10 and chisquare(list(places.values())).pvalue > 0.001
+
+
+def test_streams_are_entered_where_local_shards_are(urls):
+    local, remote = (fs.DataLoader(numbers(u, resampled=True, seed=0).with_epoch(50), 10) for u in (urls, pipes(urls)))
+    assert [flat(local) for _ in range(3)] == [flat(remote) for _ in range(3)]

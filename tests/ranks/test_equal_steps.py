@@ -1,0 +1,167 @@
+"""Ranks of a real process group whose lengths depend on the data, or that are not all there."""
+
+import os
+import threading
+import time
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from groups import from_rank_0, in_lockstep, on_ranks
+from shardlib import make_shards
+
+import fastshard as fs
+from fastshard.ranks import peers
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*in this epoch of")
+
+
+def numbers(urls, **options):
+    return fs.WebDataset(urls, **{"shardshuffle": True, "seed": 0, **options}).shuffle(20).decode().to_tuple("cls")
+
+
+def steps(loader):
+    return [batch[0].reshape(-1).tolist() for batch in loader]
+
+
+def wanted(sample):
+    return sample[0] > 60 and sample[0] % 3 == 0
+
+
+def keeping(samples):
+    return filter(wanted, samples)
+
+
+LOADERS = {
+    "select": lambda urls: fs.DataLoader(numbers(urls).select(wanted), 4, num_workers=2),
+    "None": lambda urls: fs.DataLoader(numbers(urls).map(lambda s: s if wanted(s) else None), 4),
+    "generator": lambda urls: fs.DataLoader(numbers(urls).compose(keeping), 4, num_workers=2),
+    "generator first": lambda urls: fs.DataLoader(
+        fs.WebDataset(urls, shardshuffle=True).decode().to_tuple("cls").compose(keeping).shuffle(5), 4
+    ),
+    "after the loader": lambda urls: fs.WebLoader(numbers(urls), 9).unbatched().select(wanted).batched(4),
+    "wrapper": lambda urls: fs.DataLoader(torch.utils.data.ChainDataset([numbers(urls).select(wanted)]), 4),
+    "uncounted": lambda urls: fs.DataLoader(numbers([f"pipe:cat {url}" for url in urls]).select(wanted), 4),
+    "shuffle_buffer": lambda urls: fs.DataLoader(numbers(urls).select(wanted), 4, shuffle_buffer=9),
+    "torch's loader": lambda urls: torch.utils.data.DataLoader(numbers(urls).select(wanted), 4, num_workers=2),
+    "no loader": lambda urls: numbers(urls).select(wanted).batched(4),
+}
+
+
+def test_only_the_difference_between_ranks_is_padded(shards):
+    def work(rank):
+        threads, results = threading.active_count(), {}
+        for name, make in LOADERS.items():
+            loader = make(shards)
+            results[name] = [steps(in_lockstep(loader)) for _ in range(2)]
+        assert threading.active_count() <= threads
+        return results
+
+    ranks, kept = on_ranks(work), [label for label in range(203) if wanted([label])]
+    for name in LOADERS:
+        for first, second in zip(ranks[0][name], ranks[1][name]):
+            seen = Counter(label for step in first + second for label in step)
+            assert len(first) == len(second) <= len(kept) // 4 + 2 and sorted(seen) == kept, name
+            own = [len({label for step in rank for label in step}) == sum(map(len, rank)) for rank in (first, second)]
+            assert any(own) or name == "torch's loader", name  # there each worker keeps step with its like
+
+
+def test_a_rank_whose_samples_are_all_dropped_keeps_step(tmp_path):
+    urls = make_shards(tmp_path, [20, 20])
+
+    def work(rank):
+        return steps(in_lockstep(fs.DataLoader(numbers(urls, shardshuffle=False).select(lambda s: s[0] < 20), 5)))
+
+    assert [sorted(label for step in rank for label in step) for rank in on_ranks(work)] == [list(range(20))] * 2
+
+
+def test_a_rank_that_iterates_alone_does_not_hang(shards, monkeypatch):
+    monkeypatch.setattr(peers, "PATIENCE_WITH_ABSENT", 0.2)
+
+    def work(rank):
+        loader = fs.DataLoader(numbers(shards).select(wanted), 4)
+        if rank == 0:
+            with pytest.warns(UserWarning, match="rank 1 is not reading this dataset"):
+                steps(loader)
+        dist.barrier()
+        return loader.stats.padded
+
+    assert on_ranks(work) == [0, 0]
+
+
+def test_a_slower_rank_outlives_the_store(shards):
+    def work(rank):
+        loader, first = fs.DataLoader(numbers(shards).map(tuple), 2), from_rank_0(os.getpid())
+        batches = iter(loader)
+        if rank == 0:
+            threading.Timer(0.5, os._exit, [0]).start()
+            return len(list(batches))
+        next(batches)
+        while open(f"/proc/{first}/stat").read().split()[2] != "Z":  # noqa: SIM115
+            time.sleep(0.05)
+        return 1 + sum(1 for _ in batches if loader.state_dict())
+
+    if os.path.exists("/proc"):
+        assert on_ranks(work) == [51, 51]
+
+
+@pytest.mark.parametrize("kind", [fs.DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize("differs", ["seed", "shards"])
+def test_ranks_that_disagree_raise_under_either_loader(tmp_path, kind, differs):
+    urls = make_shards(tmp_path, [200] * 4)
+
+    def work(rank):
+        dataset = numbers(urls, seed=42 + rank) if differs == "seed" else numbers(urls[rank::2])
+        failed = torch.zeros(1)
+        try:
+            for _ in kind(dataset, 4, num_workers=2):
+                dist.all_reduce(failed)
+                if failed:
+                    return ""
+        except RuntimeError as error:
+            dist.all_reduce(failed + 1)
+            return str(error)
+        return ""
+
+    assert f"{differs} is " in "".join(on_ranks(work))
+
+
+def test_notes_of_an_earlier_membership_are_not_believed(shards):
+    def work(rank):
+        from fastshard.ranks import place
+
+        if rank == 1:
+            steps(fs.DataLoader(numbers(shards, seed=1), 4))
+        dist.barrier()
+        place._STARTED = time.time()  # as if this process had replaced the one that posted
+        if rank == 0:
+            steps(fs.DataLoader(numbers(shards, seed=2), 4))
+        dist.barrier()
+        return True
+
+    assert all(on_ranks(work))
+
+
+def test_another_ranks_state_seeks_by_what_this_one_posted(tmp_path):
+    urls, loaded = make_shards(tmp_path, [1500] * 2), []
+
+    def work(rank):
+        def loader():
+            return fs.DataLoader(numbers(urls).select(lambda s: loaded.append(s) or s[0] % 3), 10)
+
+        whole, first = [], loader()
+        for batch in in_lockstep(first):
+            whole += steps([batch])
+            if len(whole) == 90:
+                time.sleep(0.3)  # places are posted from a thread
+                dist.barrier()
+                state = from_rank_0(first.state_dict())
+        (again := loader()).load_state_dict(state)
+        loaded.clear()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "resuming by replay")
+            return steps(in_lockstep(again)) == whole[90:] and len(loaded) < 750
+
+    assert all(on_ranks(work))
