@@ -28,8 +28,13 @@ DIRECTIVES = {
     "auto_pickle": False,
 }
 
-# These sources are compiled once for each instruction set, and chosen at run time.
-KERNELS = [Path("fastshard/vision", name) for name in ("_resample.pyx", "jpeg/_region.pyx", "jpeg/_survey.pyx")]
+# Fused multiply-add would round filter weights, crop sizes and pixels differently from Pillow and torchvision.
+EXACT = ["-ffp-contract=off"]
+# These sources are compiled once for each instruction set, with these flags, and chosen at run time.
+KERNELS = {
+    **{Path(f"fastshard/vision/{name}.pyx"): [] for name in ("_resample", "jpeg/_region", "jpeg/_survey")},
+    **{Path(f"fastshard/vision/{name}.pyx"): EXACT for name in ("_colours", "_filters", "_warp")},
+}
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mbmi2", "-mmovbe"]
@@ -67,13 +72,13 @@ class Build(build_ext):
 
 def extensions() -> list[Extension]:
     sources = sorted(Path("fastshard").rglob("*.pyx"))
-    # Fused multiply-add would round filter weights and crop sizes differently from Pillow and torchvision.
-    found = [extension(source, source, ["-ffp-contract=off"]) for source in sources if source not in KERNELS]
+    found = [extension(source, source, EXACT) for source in sources if source not in KERNELS]
     BUILD.mkdir(parents=True, exist_ok=True)
     for kernel, (name, flags) in itertools.product(KERNELS, INSTRUCTION_SETS.items()):
         module = kernel.with_stem(f"{kernel.stem}_{name}")
         # The unused lanes of a vector hold anything, so their arithmetic may overflow.
-        found.append(extension(module, shutil.copy2(kernel, BUILD / module.name), ["-fwrapv", *flags]))
+        flags = ["-fwrapv", *KERNELS[kernel], *flags]
+        found.append(extension(module, shutil.copy2(kernel, BUILD / module.name), flags))
     return found
 
 

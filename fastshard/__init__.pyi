@@ -98,6 +98,7 @@ from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .stages.fluent import FluidInterface as FluidInterface
 from .stages.stage import PipelineStage as PipelineStage, Stage as Stage
+from .vision.overrides import fuse as fuse
 from .vision.steps import ScaledDecoding as ScaledDecoding
 from .vision.transform import ImageTransform as ImageTransform
 

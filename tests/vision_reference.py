@@ -7,7 +7,9 @@ import numpy as np
 import PIL.Image
 import torch
 
+from fastshard.vision.fetch import Fetch, active_fetch
 from fastshard.vision.fusion import fuse_transform
+from fastshard.vision.opening import decode_later
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SPECS = ["pil", "torch", "torchrgb8"]
@@ -53,7 +55,7 @@ def assert_same(actual, expected, levels=FLOAT_NOISE):
     """`levels` is the allowed difference in grey levels, where floats run from 0 to 1."""
     if isinstance(actual, Exception) and not isinstance(expected, Exception):
         raise actual
-    assert type(actual) is type(expected)
+    assert getattr(actual, "_stands_for", type(actual)) is type(expected)
     if isinstance(expected, Exception):
         assert str(actual) == str(expected)
         return
@@ -73,9 +75,17 @@ def check_call(transform, image, seed=0, levels=FLOAT_NOISE):
     assert torch.equal(state, expected_state)
 
 
+def from_jpeg(transform, data, spec="pil"):
+    """What a pipeline gives for a file that it does not have Pillow decode, and None for one that it does."""
+    fused = fuse_transform(transform)
+    if spec != "pil":
+        return fused.from_jpeg(data, spec)
+    return None if (image := decode_later(data)) is None else fused(image)
+
+
 def check_jpeg(transform, data, spec="pil", seed=0, levels=FLOAT_NOISE):
     expected, expected_state = seeded(seed, transform, decode(data, spec))
-    actual, state = seeded(seed, fuse_transform(transform).from_jpeg, data, spec)
+    actual, state = seeded(seed, from_jpeg, transform, data, spec)
     if actual is None and isinstance(expected, Exception):
         expected_state = seeded(seed, lambda: None)[1]
     else:
@@ -84,7 +94,7 @@ def check_jpeg(transform, data, spec="pil", seed=0, levels=FLOAT_NOISE):
 
 
 class Slot:
-    """An `allocate` that lends memory between guard bytes, `offset` elements past an aligned address."""
+    """Like `Rows`, it lends memory between guard bytes, `offset` elements past an aligned address."""
 
     GUARD = 128
 
@@ -92,12 +102,19 @@ class Slot:
         self.offset = offset
         self.lent = []
 
-    def __call__(self, shape, dtype, channels_last):
+    def allocate(self, shape, dtype, channels_last):
         channels, height, width = shape
         self.memory = torch.full((2 * self.GUARD + self.offset + channels * height * width,), 77, dtype=dtype)
         row = self.memory[self.GUARD + self.offset : -self.GUARD]
         self.lent.append(row.view(height, width, channels).permute(2, 0, 1) if channels_last else row.view(shape))
-        return self.lent[-1]
+        return self.lent[-1], True
+
+    def lend_to(self, function, *arguments):
+        token = active_fetch.set(Fetch(self))
+        try:
+            return function(*arguments)
+        finally:
+            active_fetch.reset(token)
 
     def guards_are_intact(self):
         return bool((self.memory[: self.GUARD + self.offset] == 77).all() and (self.memory[-self.GUARD :] == 77).all())

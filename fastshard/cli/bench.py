@@ -111,7 +111,7 @@ def _machine() -> dict[str, Any]:
     import torch
 
     from fastshard.shards.indexing import core_count
-    from fastshard.vision.run import instruction_sets
+    from fastshard.vision.kernels import instruction_sets
 
     return {
         "cores": core_count(),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 from typing import TYPE_CHECKING, Any
 
+from fastshard.vision.fetch import active_fetch, recorded
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from PIL.Image import Image
@@ -52,12 +54,12 @@ _FLOAT_SLACK = 1e-3
 
 def image_loads(spec: str, data: bytes) -> Any:
     container, element, mode = imagespecs[spec]
-    file = open_image(data)
     if mode is None:
-        return _native_pixels(file)
-    file.load()
-    # _new gives a plain Image over the same pixels, where convert() would copy them.
-    image = file._new(file.im) if file.mode == mode.upper() else _converted(file, mode.upper())
+        return _native_pixels(open_image(data))
+    if (fetch := active_fetch.get()) is not None:
+        fetch.idle = 0
+    if fetch is None or mode != "rgb" or (image := _deferred(data)) is None:
+        image = _decoded(data, mode.upper())
     if container == "pil":
         return image
 
@@ -77,10 +79,20 @@ def image_loads(spec: str, data: bytes) -> Any:
     return torch.from_numpy(pixels)
 
 
-def _converted(file: ImageFile, mode: str) -> Image:
+def _deferred(data: bytes) -> Image | None:
+    from fastshard.vision.opening import decode_later
+
+    return decode_later(data) if type(data) is bytes else None
+
+
+@recorded("Pillow: decode the file")
+def _decoded(data: bytes, mode: str) -> Image:
     from fastshard.vision.depth import converted
 
-    return converted(file, mode)
+    file = open_image(data)
+    file.load()
+    # _new gives an Image over the same pixels, where convert() would copy them.
+    return file._new(file.im) if file.mode == mode else converted(file, mode)
 
 
 def imageencoder(image: Any, format: str = "PNG") -> bytes:

@@ -28,6 +28,7 @@ from fastshard.stages.chain import invoke
 from fastshard.stages.filters import Select
 from fastshard.stages.shuffles import Shuffle
 from fastshard.stages.stage import PipelineStage, name_of
+from fastshard.stages.trace import fused, must_fuse_itself
 
 Self = TypeVar("Self", bound="DataPipeline")
 
@@ -90,7 +91,8 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
         def start() -> Iterator[Iterator[Any]]:
             self.default_seed.note_use()
             evening = Evening.BY_COUNTS if self.epoch_counter.is_enclosed else Evening.ITSELF
-            yield run_whole(plan(), self.epoch_counter.claim(self.numbered_epoch), evening)
+            items = run_whole(plan(), self.epoch_counter.claim(self.numbered_epoch), evening)
+            yield fused(items) if must_fuse_itself() else items
 
         # The epoch is taken at the first item, so an iterator that is never read changes nothing. But all workers
         # must count it, also one that is never asked for an item.

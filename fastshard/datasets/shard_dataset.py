@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import operator
@@ -13,7 +14,6 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from fastshard.errors import add_note, redacted
-from fastshard.pool.collate import Rows
 from fastshard.shards._samples import SampleReader
 from fastshard.shards.catalog import REMOTE, Integers, build_catalog
 from fastshard.shards.choices import chosen_files
@@ -22,20 +22,19 @@ from fastshard.shards.fingerprint import fingerprint_of
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.remote import read_indexed
 from fastshard.shards.threads import REMOTE_THREADS, in_threads
-from fastshard.stages.batches import Batched
 from fastshard.stages.fields import describe_sample
 from fastshard.stages.fluent import FluidInterface
 from fastshard.stages.handlers import Deferred, reraise_exception
 from fastshard.stages.images import Fusion
 from fastshard.stages.reading import Sample
 from fastshard.stages.stage import SampleStage, name_of
-from fastshard.stages.trace import Trace, current_trace
+from fastshard.stages.trace import Trace, current_trace, must_fuse_itself
 from fastshard.storage.store import Store
 from fastshard.storage.urls import Urls, expand_urls
+from fastshard.vision.overrides import Fusing
 
 Self = TypeVar("Self", bound="ShardDataset")
 Index = SupportsIndex | str
-BatchGetter = Callable[[Iterable[Index]], list[Any]]
 Steps = list[tuple[SampleStage, Callable[[Any], Any]]]
 _ONE_EACH = "a ShardDataset has exactly one sample at each position"
 
@@ -44,6 +43,7 @@ class _PerThread(threading.local):
     """What a thread keeps between batches. A copy starts empty."""
 
     def __init__(self) -> None:
+        self.fusing = Fusing()
         self.steps: dict[bool, Steps] = {}
         self.reading: tuple[OpenShards, SampleReader] | None = None
 
@@ -179,33 +179,17 @@ class ShardDataset(Dataset[Any], FluidInterface):
             shards.close()
 
     def _get(self, indices: Iterable[Index]) -> list[Any]:
-        steps, fuse = self._local.steps, current_trace().enclosure.fuse
-        if fuse not in steps:
-            steps[fuse] = self._steps(fuse, None)
-        return self._load(steps[fuse], indices)
+        local, fuse = self._local, current_trace().enclosure.fuse
+        if fuse not in local.steps:
+            stages = Fusion(self.stages).rewritten() if fuse else self.stages
+            pairs = zip(self.stages, stages)
+            local.steps[fuse] = [(written, stage.function()) for written, stage in pairs if stage is not None]
+        with local.fusing if self.stages and must_fuse_itself() else contextlib.nullcontext():
+            return [_through(local.steps[fuse], sample) for sample in self._read(self._positions(indices))]
 
-    def _load(self, steps: Steps, indices: Iterable[Index]) -> list[Any]:
-        return [_through(steps, sample) for sample in self._read(self._positions(indices))]
-
-    def batch_getter(self, fuse: bool, rows: Rows | None) -> BatchGetter:
-        """`__getitems__` for our loader. Fused transforms write into `rows`."""
-        return functools.partial(self._load, self._steps(fuse, rows))
-
-    def _steps(self, fuse: bool, rows: Rows | None) -> Steps:
-        stages: list[Any] = self.stages
-        if fuse and rows is not None:
-            stages = Fusion([*stages, Batched().bound(rows=rows)]).rewritten()[:-1]
-        elif fuse:
-            stages = Fusion(stages).rewritten()
-        return [(written, stage.function()) for written, stage in zip(self.stages, stages) if stage is not None]
-
-    def describe(self, fuse: bool) -> list[str]:
+    def describe(self) -> list[str]:
         """Lines for the loader's `explain`."""
-        lines = [repr(self), f"    {len(self):,} samples, read by position"]
-        fusion = Fusion(self.stages) if fuse else None
-        for position, stage in enumerate(self.stages):
-            lines += [repr(stage), *(f"    {note}" for note in (fusion.notes(position) if fusion else ()))]
-        return lines
+        return [repr(self), f"    {len(self):,} samples, read by position", *map(repr, self.stages)]
 
 
 def _through(steps: Steps, sample: Any) -> Any:

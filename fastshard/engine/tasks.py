@@ -21,11 +21,9 @@ from fastshard.order._shuffle import mix_seed
 from fastshard.plan.levels import Level, split_into_levels
 from fastshard.plan.mix_order import PART_BITS, MixSource, Part
 from fastshard.plan.plan import Plan
-from fastshard.pool.collate import Rows
 from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, SHARD
 from fastshard.shards.spool import Spool
 from fastshard.stages._loops import gather, interleaved, keyed, with_keys
-from fastshard.stages.batches import Batched
 from fastshard.stages.chain import connect, informed, prepared, taken_out
 from fastshard.stages.handlers import Losses
 from fastshard.stages.reading import Chunk, ChunkReader
@@ -64,28 +62,19 @@ def group_seed(task_seed: int, level: int, number: int) -> int:
 
 
 class _Section:
-    """The stages from one level to the next, ready to run. They may write into the `rows` of the batcher after them."""
+    """The stages from one level to the next, ready to run."""
 
-    def __init__(self, stages: Sequence[Any], following: Level | None, fuse: bool, rows: Rows | None = None) -> None:
-        batcher = following.batcher if following is not None and type(following.batcher) is Batched else None
-        if batcher is None:
-            self.stages, self.rows = prepared(stages, fuse), None
-        else:
-            *self.stages, batcher = prepared([*stages, batcher.bound(rows=rows)], fuse)
-            self.rows = batcher.rows
+    def __init__(self, stages: Sequence[Any], following: Level | None, fuse: bool) -> None:
+        self.stages = prepared(stages, fuse)
         self.draws = runs_user_code(stages) or (following is not None and following.buckets is not None)
-
-    def next_batch(self) -> None:
-        if self.rows is not None:
-            self.rows.next_batch()
 
 
 class _PartReader:
-    def __init__(self, part: Part, following: Level | None, rows: Rows | None, spool: Spool | None) -> None:
+    def __init__(self, part: Part, following: Level | None, spool: Spool | None) -> None:
         fuse, source = current_trace().enclosure.fuse, part.source
         self.dataset, self.is_fed = part.dataset, part.deciding > 0
         self.deciding = _Section(part.stages[: part.deciding], None, fuse)
-        self.rest = _Section(part.stages[part.deciding :], following, fuse, rows)
+        self.rest = _Section(part.stages[part.deciding :], following, fuse)
         self.reader: ChunkReader | None = None
         if source is not None:
             own_spool = spool if source.streamed else None
@@ -116,8 +105,7 @@ class TaskRunner:
         source, self._parts = plan.source, []
         if isinstance(source, MixSource):
             first = None if head else following[0]
-            rows = self._sections[0].rows = self._sections[0].rows or (first and Rows(first.size))
-            self._parts = [_PartReader(part, first, rows, spool) for part in source.parts]
+            self._parts = [_PartReader(part, first, spool) for part in source.parts]
             self._sections[0].draws |= any(part.rest.draws or not part.reader for part in self._parts)
         else:
             self._reader = ChunkReader(source.urls, source.options, Losses(source.handler), spool)
@@ -165,7 +153,6 @@ class TaskRunner:
                 return connect(with_keys(samples, keys, self.trace), section.stages, seed)
             self.trace.key = keys
             batch = [batcher.collate(samples)]
-            self._sections[index - 1].next_batch()
             return connect(taken_out(batch), section.stages, seed)
 
         # Each group is let go as it is started, since a batch that its samples still point into would be copied.
@@ -179,7 +166,6 @@ class TaskRunner:
     def _grouped(self, index: int, items: Iterator[Any], task: Task, parcels: list[Parcel]) -> list[_Group]:
         """The full groups among `items`. The rest goes into `parcels`."""
         level, was_stopped = self._levels[index], self.trace.stopped
-        self._sections[index].next_batch()
         samples, keys = self._gathered(items)
         if self.trace.stopped and not was_stopped:
             parcels.clear()  # they hold what came after the stop

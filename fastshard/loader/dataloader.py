@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 from fastshard.datasets.pipeline import DataPipeline, iterates_as_built
 from fastshard.integrations import lightning
 from fastshard.integrations.guards import NotForAccelerate
-from fastshard.loader import mapstyle
+from fastshard.loader import mapstyle, trial
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.progress import Tracker, unpack_keys
 from fastshard.loader.state import Checkpointer
@@ -140,22 +140,27 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._iterator = None  # persistent workers would not have the saved epoch's seeds
 
     def explain(self) -> None:
-        """Prints how an epoch will run: the order and its seed, what is fused, and how it resumes."""
+        """Prints how an epoch will run: the order and its seed, where each step on an image ran, and how it resumes.
+
+        For the images it loads a few samples in a process of its own, which leaves the dataset as it was.
+        """
         checkpointer = self.checkpointer()
         work = checkpointer.work
         where = f"{self.num_workers} workers: {work.kind.value}" if self.num_workers else "no workers"
         lines: list[str] = []
         if work.kind is Kind.SAMPLED:
             stacks = work.batching and faster(work.collate_fn) is default_collate
-            lines += mapstyle.describe(work.dataset, stacks, self.fuse)
+            lines += mapstyle.describe(work.dataset, stacks)
         elif work.plan is not None:
-            lines += describe(work.plan, self.fuse)
+            lines += describe(work.plan)
             if work.batching and any(isinstance(stage, Batched) for stage in work.plan.stages[-1:]):
                 lines.append("the dataset's batches are batched again; pass batch_size=None unless you mean that")
         if self.shuffle_buffer:
             lines.append(f"all workers' samples are mixed in a reservoir of {self.shuffle_buffer} before collation")
         if not self.fuse:
             lines.append("nothing is fused, because fuse=False")
+        else:
+            lines += trial.report(DataLoader, work, self.multiprocessing_context)
         run = checkpointer.next_run()
         seeds = [run.epoch] * work.is_seeded + list(run.nested)
         lines += [f"the seed is {' and, inside it, '.join(str(epoch.seed) for epoch in seeds)}"] * bool(seeds)

@@ -16,7 +16,7 @@ from fastshard.engine.seeding import OwnGenerators, reseed
 from fastshard.errors import stray_stop
 from fastshard.loader.runners import Seeded
 from fastshard.plan.cursor import Mark
-from fastshard.stages.trace import Trace
+from fastshard.stages.trace import Fetching, Trace
 
 _EXHAUSTED = object()
 
@@ -111,7 +111,16 @@ class SampledHere:
     """A map-style dataset without workers, by the shortest way."""
 
     def __init__(self, fetch: Callable[[Any], Any], trace: Trace, indices: Iterator[Any], batching: bool) -> None:
-        self._fetch, self._trace, self._indices, self._batching = fetch, trace, indices, batching
+        self._load, self._trace, self._indices, self._batching = fetch, trace, indices, batching
+        self._fetching: Fetching | None = Fetching(trace)
+
+    def _fetch(self, index: Any) -> Any:
+        if (fetching := self._fetching) is None:
+            return self._load(index)
+        if fetching.is_idle:
+            self._fetching = None
+        with fetching:
+            return self._load(index)
 
     def __iter__(self) -> SampledHere:
         return self

@@ -13,7 +13,7 @@ from fastshard.loader.progress import unpack_keys
 from fastshard.loader.work import Work
 from fastshard.stages.batches import Batched
 from fastshard.stages.shuffles import shuffle_items
-from fastshard.stages.trace import Fetching, Trace, count_samples
+from fastshard.stages.trace import Enclosure, Fetching, Trace, count_samples
 
 _MAX_HELD_ERRORS = 100
 
@@ -40,7 +40,7 @@ class ShuffleBuffer:
     """`source` delivers uncollated samples. The batch numbered `halved` becomes two."""
 
     def __init__(self, source: Iterator[Delivery], size: int, seed: int, work: Work, halved: int | None) -> None:
-        self._fetching, self._errors = Fetching(trace := Trace()), list[Exception]()
+        self._fetching, self._errors = Fetching(trace := Trace(Enclosure(work.fuse))), list[Exception]()
         items = shuffle_items(_samples(source, work.batching, trace, self._errors), size, size, seed=seed)
         if work.batch_size is not None:
             items = Batched(work.batch_size, None, not work.drop_last).bound(halved=halved).run(items)

@@ -93,7 +93,7 @@ class WebLoader(DataPipeline, FluidInterface):
     def explain(self) -> None:
         self._loader.explain()
         stages = self.pipeline[1:]
-        for line in describe_stages(stages, self._loader.fuse):
+        for line in describe_stages(stages):
             print(f"  then, in this process: {line}")
         if (reason := why_no_rounds(stages)) is not None:
             print(f"  but resuming replays the epoch so far, since {reason}")

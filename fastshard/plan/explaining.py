@@ -9,7 +9,6 @@ from fastshard.plan.mix_order import MixSource
 from fastshard.plan.order import Shuffling
 from fastshard.plan.plan import Plan
 from fastshard.plan.shard_source import ShardSource
-from fastshard.stages.images import Fusion
 from fastshard.stages.shuffles import Shuffle
 from fastshard.stages.stage import is_ours, name_of
 
@@ -25,23 +24,21 @@ def _shards(source: ShardSource, shuffling: Shuffling) -> list[str]:
     ]
 
 
-def describe_stages(stages: Sequence[Any], fuse: bool) -> list[str]:
-    lines, fusion = [], Fusion(stages) if fuse else None
-    for position, stage in enumerate(stages):
+def describe_stages(stages: Sequence[Any]) -> list[str]:
+    lines = []
+    for stage in stages:
         lines.append(repr(stage) if is_ours(stage) else name_of(stage))
         if isinstance(stage, Shuffle):
             lines.append("    holds whole items; before any batching or generator it would hold references")
-        if fusion is not None:
-            lines += [f"    {note}" for note in fusion.notes(position)]
     return lines
 
 
-def describe(plan: Plan, fuse: bool) -> list[str]:
+def describe(plan: Plan) -> list[str]:
     source = plan.source
     lines = _shards(source, plan.shuffling) if isinstance(source, ShardSource) else [name_of(source)]
     for part in source.parts if isinstance(source, MixSource) else ():
         own = _shards(part.source, part.shuffling) if part.source else [type(part.dataset).__name__]
-        lines += [f"    {line}" for line in own + describe_stages(part.stages, fuse)]
+        lines += [f"    {line}" for line in own + describe_stages(part.stages)]
     if plan.splits:
         lines.append("    this is rank {} of {}".format(*plan.lane()))
-    return lines + describe_stages(plan.all_stages, fuse)
+    return lines + describe_stages(plan.all_stages)

@@ -36,7 +36,7 @@ cdef extern from * nogil:
     #endif
     #ifdef __GLIBC__
     #include <malloc.h>
-    #define keep_heap() (mallopt(M_MMAP_THRESHOLD, 32 << 20), mallopt(M_TRIM_THRESHOLD, 512 << 20))
+    #define keep_heap() (mallopt(M_MMAP_MAX, 0), mallopt(M_TRIM_THRESHOLD, 512 << 20))
     #else
     #define keep_heap() 0
     #endif
@@ -160,7 +160,7 @@ def address_of(source):
 
 
 def keep_freed_memory():
-    """Stops malloc from handing each batch's samples back to the kernel, only to fault them in again."""
+    """Stops malloc from handing freed samples and batches back to the kernel, only to fault them in again."""
     keep_heap()
 
 

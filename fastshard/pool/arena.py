@@ -135,15 +135,15 @@ def empty_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     view = current.take(size) if size >= MIN_SLOT else None
     if view is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return _anchored(torch.frombuffer(view, dtype=dtype).resize_(shape), view)
+    return anchored(torch.frombuffer(view, dtype=dtype).resize_(shape), view)
 
 
 def tensor_over(array: np.ndarray) -> torch.Tensor:
     """`torch.from_numpy` for a batch."""
-    return _anchored(torch.from_numpy(array), array)
+    return anchored(torch.from_numpy(array), array)
 
 
-def _anchored(tensor: torch.Tensor, memory: object) -> torch.Tensor:
+def anchored(tensor: torch.Tensor, memory: object) -> torch.Tensor:
     """Keeps `memory` for as long as the tensor's storage lives, whatever that storage comes to point at.
 
     torch lets go of the memory when it moves a storage, as any queue of `multiprocessing` makes it do. But numpy views,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch.utils.data._utils import collate as stock
 
 from fastshard.pool import arena
+from fastshard.pool.rows import stacked_in_place
 
 _STOCK_FUNCTIONS = {
     torch.Tensor: stock.collate_tensor_fn,
@@ -21,54 +21,6 @@ _STOCK_FUNCTIONS = {
     bytes: stock.collate_str_fn,
 }
 _UNCONVERTED = frozenset({torch.Tensor, str, bytes, int, float, bool, type(None)})
-_open_blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
-
-
-class _Block:
-    """A batch tensor whose rows are handed out one by one."""
-
-    def __init__(self, count: int, shape: tuple[int, int, int], dtype: torch.dtype, channels_last: bool) -> None:
-        self.layout = (shape, dtype, channels_last)
-        if channels_last:
-            self.tensor = arena.empty_tensor((count, *shape[1:], shape[0]), dtype).permute(0, 3, 1, 2)
-        else:
-            self.tensor = arena.empty_tensor((count, *shape), dtype)
-        self.rows = iter(self.tensor.unbind())
-        _open_blocks[self.tensor.data_ptr()] = self
-
-    def holding(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """The batch, if `tensors` are its first rows, in order."""
-        address, step = self.tensor.data_ptr(), self.tensor.nbytes // len(self.tensor)
-        shape, dtype, _ = self.layout
-        strides = self.tensor.stride()[1:]
-        for row in tensors:
-            if row.data_ptr() != address or row.dtype is not dtype or row.shape != shape or row.stride() != strides:
-                return None
-            address += step
-        return self.tensor if len(tensors) == len(self.tensor) else self.tensor[: len(tensors)]
-
-
-class Rows:
-    """Lets the image kernel write each sample where the batch will need it, so that stacking copies nothing.
-
-    A row is handed out once. When a sample is dropped the rows no longer line up, and that batch is copied.
-    """
-
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self._blocks: dict[object, _Block] = {}
-
-    def allocate(
-        self, column: object, shape: tuple[int, int, int], dtype: torch.dtype, channels_last: bool
-    ) -> torch.Tensor | None:
-        block = self._blocks.get(column)
-        if block is None:
-            block = self._blocks[column] = _Block(self._batch_size, shape, dtype, channels_last)
-        return next(block.rows, None) if block.layout == (shape, dtype, channels_last) else None
-
-    def next_batch(self, batch_size: int | None = None) -> None:
-        self._batch_size = batch_size or self._batch_size
-        self._blocks.clear()
 
 
 def stack_tensors(
@@ -80,10 +32,9 @@ def stack_tensors(
         return stock.collate_tensor_fn(tensors)
     if not first.is_cpu or first.is_quantized or first.requires_grad:
         return torch.stack(tuple(tensors))
-    if _open_blocks and (block := _open_blocks.get(first.data_ptr())) is not None:
-        with torch._C.DisableTorchFunctionSubclass():
-            if (batch := block.holding(tensors)) is not None:
-                return batch
+    with torch._C.DisableTorchFunctionSubclass():
+        if (batch := stacked_in_place(tensors)) is not None:
+            return batch
     dtype = first.dtype
     # torch's workers stack into the first dtype, contiguously; its main process promotes and keeps the layout.
     if (promote or not arena.current.shared) and (

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fastshard.pool import arena
-from fastshard.pool.collate import Rows, default_collate, faster, stack_arrays, stack_tensors
+from fastshard.pool.collate import default_collate, faster, stack_arrays, stack_tensors
 from fastshard.stages._loops import gather
 from fastshard.stages.stage import BuiltIn
 from fastshard.stages.trace import current_trace
@@ -69,7 +69,6 @@ class Batched(BuiltIn):
             raise ValueError(f"the batch size must be at least 1, but is {batchsize}")
         self.batchsize, self.collation_fn, self.partial = int(batchsize), collation_fn, partial
         self.shown = (batchsize,)
-        self.rows: Rows | None = None
         self.halved: int | None = None
         self.window = self.batchsize
         self.runs_user_code = collation_fn is not None and not self.stacks
@@ -82,7 +81,7 @@ class Batched(BuiltIn):
         return -(-items // self.batchsize) if self.partial else items // self.batchsize
 
     def bound(self, **attributes: Any) -> Batched:
-        """A copy for one run: `rows` are filled by the kernel, and the batch numbered `halved` becomes two."""
+        """A copy for one run, in which the batch numbered `halved` becomes two."""
         stage = copy.copy(self)
         vars(stage).update(attributes)
         return stage
@@ -98,11 +97,7 @@ class Batched(BuiltIn):
         def collated(count: int) -> Any:
             batch, trace.key = samples[:count], keys[:count]
             del samples[:count], keys[:count]
-            try:
-                return self.collate(batch)
-            finally:
-                if self.rows is not None:
-                    self.rows.next_batch()
+            return self.collate(batch)
 
         release = arena.current.release  # looked up now, as the module may be gone when this ends at exit
         try:

@@ -17,6 +17,7 @@ from fastshard.stages.shuffles import Shuffle
 from fastshard.stages.splitting import split_by_node, split_by_worker
 from fastshard.stages.stage import PipelineStage, SampleStage, is_ours, window_of
 from fastshard.stages.trace import current_trace
+from fastshard.vision.fetch import watcher
 
 
 def invoke(stage: Any, *source: Any) -> Iterator[Any]:
@@ -49,13 +50,15 @@ class _Built(SampleStage):
 
     def __init__(self, stage: SampleStage) -> None:
         self.handler, self._function = stage.handler, stage.function()
+        if (fetch := watcher()) is not None:
+            self._function = functools.partial(fetch.record, repr(stage), self._function)
 
     def function(self) -> Callable[[Any], Any]:
         return self._function
 
 
 def prepared(stages: Sequence[Any], fuse: bool) -> list[Any]:
-    """The stages for one epoch. Batchers are copies, to which the image kernel's rows may be bound."""
+    """The stages for one epoch."""
     rewritten = Fusion(stages).rewritten() if fuse else stages
     return [
         _Built(stage) if isinstance(stage, SampleStage) and is_ours(stage) else stage

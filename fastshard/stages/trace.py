@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from fastshard.vision.fetch import active_fetch
+from fastshard.vision.overrides import Fusing
 
 
 class Counts(NamedTuple):
@@ -62,13 +68,41 @@ class Fetching:
     """Inside `with`, one of our loaders is fetching in this thread, and stages report to `trace`."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
+        self.trace, self._fusing = trace, Fusing(trace.enclosure.fuse)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether fusing is on, and has found nothing to do for a long time."""
+        return self.trace.enclosure.fuse and not self._fusing.sees_images
 
     def __enter__(self) -> None:
         self._token = active_trace.set(self.trace)
+        self._fusing.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        self._fusing.__exit__()
         active_trace.reset(self._token)
+
+
+def must_fuse_itself() -> bool:
+    """Whether a dataset of ours must enter a `Fusing` for each item, because whoever reads it has not."""
+    if active_fetch.get() is not None or not current_trace().enclosure.fuse:
+        return False
+    if get_worker_info() is None:
+        return True
+    Fusing().__enter__()  # torch's worker does nothing but fetch, also in a wrapper that transforms our items
+    return False
+
+
+def fused(items: Iterator[Any]) -> Iterator[Any]:
+    fusing = Fusing()
+    while fusing.sees_images:
+        with fusing:
+            box = list(islice(items, 1))
+        if not box:
+            return
+        yield box.pop()  # not held meanwhile: a batch that is still referred to must be copied to be sent
+    yield from items
 
 
 def count_samples(key: Any) -> int:

@@ -16,6 +16,7 @@ cdef struct Axis:
     View before
     Py_ssize_t resized
     View after
+    bint padded  # by an operation, for which torchvision makes an image without the metadata
 
 
 cdef inline void flip(View* view) noexcept nogil:
@@ -38,3 +39,6 @@ cdef class Geometry:
     cdef Axis rows
     cdef Axis columns
     cdef Draws draws
+    cdef readonly bint has_resize  # even one to the same size
+
+    cdef Geometry copy(self)

@@ -35,7 +35,48 @@ cdef void resize(Axis* axis, Py_ssize_t size) noexcept:
 
 @cython.final
 cdef class Geometry:
-    """Where each pixel of one output image comes from."""
+    """Where each pixel of one output image comes from. It starts as the whole image, and does not change."""
+
+    def __init__(self, Py_ssize_t height, Py_ssize_t width):
+        self.rows = Axis(before=whole(height), resized=height, after=whole(height), padded=False)
+        self.columns = Axis(before=whole(width), resized=width, after=whole(width), padded=False)
+
+    cdef Geometry copy(self):
+        cdef Geometry result = Geometry.__new__(Geometry)
+        result.rows, result.columns, result.has_resize = self.rows, self.columns, self.has_resize
+        return result
+
+    def cropped(self, Py_ssize_t left, Py_ssize_t top, Py_ssize_t right, Py_ssize_t bottom):
+        cdef Geometry result = self.copy()
+        crop(&result.rows.after, top, bottom - top)
+        crop(&result.columns.after, left, right - left)
+        return result
+
+    def flipped(self, bint horizontally, bint vertically):
+        cdef Geometry result = self.copy()
+        if horizontally:
+            flip(&result.columns.after)
+        if vertically:
+            flip(&result.rows.after)
+        return result
+
+    def resized(self, Py_ssize_t height, Py_ssize_t width):
+        if self.has_resize:
+            raise ValueError("a geometry takes one resize")
+        cdef Geometry result = self.copy()
+        resize(&result.rows, height)
+        resize(&result.columns, width)
+        result.has_resize = True
+        return result
+
+    @property
+    def was_padded(self):
+        return self.rows.padded or self.columns.padded
+
+    @property
+    def size(self):
+        """Width and height."""
+        return self.columns.after.size, self.rows.after.size
 
     @property
     def shape(self):
@@ -151,6 +192,7 @@ cdef class CenterCrop(Operation):
         self.height, self.width = size
 
     cdef bint apply(self, Axis* rows, Axis* columns, Draws draws) except -1:
+        rows.padded |= self.height > rows.after.size or self.width > columns.after.size
         crop_center(&rows.after, self.height)
         crop_center(&columns.after, self.width)
         return True
@@ -175,8 +217,8 @@ cdef class RandomCrop(Operation):
         self.draws_both = draws_both
 
     cdef bint apply(self, Axis* rows, Axis* columns, Draws draws) except -1:
-        pad(&rows.after, self.top, self.bottom, self.height if self.pad_if_needed else 0)
-        pad(&columns.after, self.left, self.right, self.width if self.pad_if_needed else 0)
+        pad(rows, self.top, self.bottom, self.height if self.pad_if_needed else 0)
+        pad(columns, self.left, self.right, self.width if self.pad_if_needed else 0)
         cdef Py_ssize_t spare_rows = rows.after.size - self.height, spare_columns = columns.after.size - self.width
         if spare_rows < 0 or spare_columns < 0:
             return False
@@ -187,28 +229,29 @@ cdef class RandomCrop(Operation):
         return True
 
 
-cdef void pad(View* view, Py_ssize_t ahead, Py_ssize_t behind, Py_ssize_t least_size) noexcept:
-    cdef Py_ssize_t missing = max(least_size - (ahead + view.size + behind), 0)
-    crop(view, -(ahead + missing), ahead + view.size + behind + 2 * missing)
+cdef void pad(Axis* axis, Py_ssize_t ahead, Py_ssize_t behind, Py_ssize_t least_size) noexcept:
+    cdef Py_ssize_t size = ahead + axis.after.size + behind, missing = max(least_size - size, 0)
+    axis.padded |= ahead + behind + missing > 0
+    crop(&axis.after, -(ahead + missing), size + 2 * missing)
 
 
-def lay_out(tuple operations, Py_ssize_t height, Py_ssize_t width):
-    """Applies operations, of which at most one resizes, to an image of this size and advances torch's generator.
+def lay_out(tuple operations, Geometry start not None):
+    """Applies operations, of which one may resize if `start` has no resize, and advances torch's generator.
 
     Returns None, with the generator as it was, if one of them cannot take the image.
     """
     cdef Geometry geometry = Geometry.__new__(Geometry)
     cdef Operation operation
-    if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
+    if not (0 < start.rows.after.size <= LONGEST_SIDE and 0 < start.columns.after.size <= LONGEST_SIDE):
         return None
     for operation in operations:
         if operation.is_random:
             geometry.draws = NativeDraws() if native_draws else Draws()
             break
-    cdef bint fits = apply_all(geometry, operations, height, width)
+    cdef bint fits = apply_all(geometry, operations, start)
     if geometry.draws is not None and geometry.draws.doubtful:
         geometry.draws = Draws()
-        fits = apply_all(geometry, operations, height, width)
+        fits = apply_all(geometry, operations, start)
     if not fits:
         geometry.undo_draws()
         return None
@@ -218,12 +261,12 @@ def lay_out(tuple operations, Py_ssize_t height, Py_ssize_t width):
     return geometry
 
 
-cdef bint apply_all(Geometry geometry, tuple operations, Py_ssize_t height, Py_ssize_t width) except -1:
+cdef bint apply_all(Geometry geometry, tuple operations, Geometry start) except -1:
     cdef Operation operation
-    geometry.rows.after, geometry.columns.after = whole(height), whole(width)
-    resize(&geometry.rows, height)
-    resize(&geometry.columns, width)
+    geometry.rows, geometry.columns, geometry.has_resize = start.rows, start.columns, start.has_resize
+    geometry.rows.padded = geometry.columns.padded = False
     for operation in operations:
+        geometry.has_resize |= isinstance(operation, (Resize, ResizeKeepingAspect))
         if not operation.apply(&geometry.rows, &geometry.columns, geometry.draws):
             return False
     return True

@@ -13,6 +13,14 @@ cpdef enum PassOrder:
     VERTICAL_IF_SHRINKING_MORE
 
 
+# Pillow's numbers.
+cpdef enum Interpolation:
+    NEAREST = 0
+    LANCZOS = 1
+    BILINEAR = 2
+    BICUBIC = 3
+
+
 cpdef enum Encoding:
     UINT8
     FLOAT32
@@ -24,11 +32,15 @@ cpdef enum Encoding:
 cdef class Recipe:
     cdef Arithmetic arithmetic
     cdef PassOrder order
-    cdef bint bicubic
+    cdef Interpolation interpolation
     cdef float gain[3]
+    # The gain in two parts, of which a byte times the first is exact. With them, 1 / 255 gives what dividing would.
+    cdef float coarse[3]
+    cdef float fine[3]
     cdef float bias[3]
     cdef Encoding encoding
-    cdef bint scaled_decoding
+    cdef readonly bint scaled_decoding
+    cdef bint grey  # one plane is stored
 
     cdef bint is_vertical_first(self, Py_ssize_t height, Py_ssize_t width, Py_ssize_t new_height,
                                 Py_ssize_t new_width) noexcept

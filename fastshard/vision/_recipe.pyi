@@ -12,6 +12,12 @@ class PassOrder(IntEnum):
     VERTICAL_IF_VERY_TALL = 1
     VERTICAL_IF_SHRINKING_MORE = 2
 
+class Interpolation(IntEnum):
+    NEAREST = 0
+    LANCZOS = 1
+    BILINEAR = 2
+    BICUBIC = 3
+
 class Encoding(IntEnum):
     UINT8 = 0
     FLOAT32 = 1
@@ -20,13 +26,16 @@ class Encoding(IntEnum):
     RGBX = 4
 
 class Recipe:
+    @property
+    def scaled_decoding(self) -> bool: ...
     def __init__(
         self,
         arithmetic: Arithmetic,
         order: PassOrder,
-        bicubic: bool,
+        interpolation: Interpolation,
         gain: Sequence[float],
         bias: Sequence[float],
         encoding: Encoding,
         scaled_decoding: bool,
+        grey: bool,
     ) -> None: ...

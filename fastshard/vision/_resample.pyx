@@ -14,8 +14,8 @@ from libc.string cimport memcpy, memset
 from fastshard.vision._geometry cimport Axis, Geometry, flip, spare_halvings
 from fastshard.vision._recipe cimport Arithmetic, Encoding, Recipe
 from fastshard.vision._simd cimport (
-    LANES, as_floats, as_ints, channel, finish_streaming, floats, if_less, interleave, ints, pack_pixels, splat,
-    store_octets, store_shorts, stream, to_floats, to_halves, to_ints, zip_lanes,
+    LANES, as_floats, as_ints, channel, finish_streaming, floats, if_less, interleave, ints, multiply_add, pack_pixels,
+    splat, store_octets, store_shorts, stream, to_floats, to_halves, to_ints, transpose,
 )
 from fastshard.vision._sources cimport Source
 from fastshard.vision._taps cimport Taps, Weight, compute_taps
@@ -47,6 +47,7 @@ cdef struct Output:
     Py_ssize_t plane_step
     Py_ssize_t row_bytes
     Py_ssize_t vectors
+    Py_ssize_t planes  # that are stored
     bint interleaved
     bint streaming
 
@@ -95,23 +96,6 @@ cdef inline void blend_rows(const Workspace* work, Taps taps, Py_ssize_t y, Py_s
     cdef int fraction_bits = taps.fraction_bits
     for x in range(ring.plane * work.planes):
         result[x] = blend(ring.data + x, first, mask, ring.stride, weights, count, fraction_bits)
-
-
-cdef inline void transpose(const ints* source, Py_ssize_t source_stride, ints* target,
-                           Py_ssize_t target_stride) noexcept nogil:
-    cdef ints square[LANES]
-    cdef ints zipped[LANES]
-    cdef int i, _round
-    for i in range(LANES):
-        square[i] = source[i * source_stride]
-    for _round in range(2 + (LANES >= 8) + (LANES >= 16)):
-        for i in range(LANES // 2):
-            zipped[2 * i] = zip_lanes(square[i], square[i + LANES // 2], 0)
-            zipped[2 * i + 1] = zip_lanes(square[i], square[i + LANES // 2], 1)
-        for i in range(LANES):
-            square[i] = zipped[i]
-    for i in range(LANES):
-        target[i * target_stride] = square[i]
 
 
 # In both passes a literal count lets the compiler unroll the sum for the usual scales.
@@ -185,11 +169,15 @@ cdef inline ints round_to_even(ints real) noexcept nogil:
     return as_ints(as_floats(real) + shifter) - 0x4B400000
 
 
+cdef inline floats scaled(ints levels, float coarse, float fine, float bias) noexcept nogil:
+    return multiply_add(to_floats(levels), coarse, multiply_add(to_floats(levels), fine, as_floats(splat(0)) + bias))
+
+
 cdef inline void encode_row(const ints* row, Py_ssize_t plane, Py_ssize_t vectors, Recipe recipe,
                             Arithmetic arithmetic, Encoding encoding, bint interleaved, ints* encoded) noexcept nogil:
     """Writes three planes, each `vectors` whole vectors from the next, or one interleaved row."""
     cdef Py_ssize_t x, c
-    cdef float[3] gain = recipe.gain, bias = recipe.bias
+    cdef float[3] gain = recipe.gain, coarse = recipe.coarse, fine = recipe.fine, bias = recipe.bias
     cdef floats value
     cdef ints pixels
     cdef ints values[3]
@@ -200,10 +188,10 @@ cdef inline void encode_row(const ints* row, Py_ssize_t plane, Py_ssize_t vector
                                  round_to_even(row[2 * plane + x]))
         for c in range(3):
             if arithmetic == Arithmetic.FLOAT:
-                value = as_floats(row[c * plane + x])
+                value = as_floats(row[c * plane + x]) * gain[c] + bias[c]
             else:
-                value = to_floats(channel(pixels, c))
-            values[c] = encode(value * gain[c] + bias[c], encoding)
+                value = scaled(channel(pixels, c), coarse[c], fine[c], bias[c])
+            values[c] = encode(value, encoding)
         if interleaved:
             put(encoded, 3 * x, interleave(values[0], values[1], values[2], 0), encoding)
             put(encoded, 3 * x + 1, interleave(values[0], values[1], values[2], 1), encoding)
@@ -232,10 +220,20 @@ cdef inline void copy_out(char* target, const ints* row, const Output* output) n
 cdef inline void stream_planes(const ints* row, char* target, Recipe recipe, const Output* output) noexcept nogil:
     """Packed pixels to planes of float32. Rows of whole cache lines need no stop on the way."""
     cdef Py_ssize_t vectors = output.vectors, x, c
-    cdef float[3] gain = recipe.gain, bias = recipe.bias
-    for c in range(3):
+    cdef float[3] coarse = recipe.coarse, fine = recipe.fine, bias = recipe.bias
+    for c in range(output.planes):
         for x in range(vectors):
-            stream(<ints*>target + x, as_ints(to_floats(channel(row[x], c)) * gain[c] + bias[c]))
+            stream(<ints*>target + x, as_ints(scaled(channel(row[x], c), coarse[c], fine[c], bias[c])))
+        target += output.plane_step
+
+
+cdef inline void stream_floats(const ints* row, Py_ssize_t plane, char* target, Recipe recipe,
+                               const Output* output) noexcept nogil:
+    cdef Py_ssize_t vectors = output.vectors, x, c
+    cdef float[3] gain = recipe.gain, bias = recipe.bias
+    for c in range(output.planes):
+        for x in range(vectors):
+            stream(<ints*>target + x, as_ints(as_floats(row[c * plane + x]) * gain[c] + bias[c]))
         target += output.plane_step
 
 
@@ -249,12 +247,20 @@ cdef void store_row(const ints* row, Py_ssize_t plane, Py_ssize_t y, Recipe reci
             return
         # The usual case, with literals so that its loop has no branches.
         encode_row(row, plane, output.vectors, recipe, Arithmetic.FIXED_22_BITS, Encoding.FLOAT32, False, encoded)
+    elif recipe.arithmetic == Arithmetic.FLOAT and recipe.encoding == Encoding.FLOAT32 and not output.interleaved:
+        if output.streaming and (<size_t>output.first_row | output.row_bytes) % CACHE_LINE == 0:
+            stream_floats(row, plane, output.first_row + y * output.row_step, recipe, output)
+            return
+        encode_row(row, plane, output.vectors, recipe, Arithmetic.FLOAT, Encoding.FLOAT32, False, encoded)
     elif recipe.encoding == Encoding.RGBX:
+        encoded = <ints*>row
+    elif packed and recipe.encoding == Encoding.UINT8 and not output.interleaved:
         for x in range(output.vectors):
-            encoded[x] = row[x] | splat(-1 << 24)
+            for c in range(3):
+                store_octets(encoded + c * output.vectors, x, channel(row[x], c))
     else:
         encode_row(row, plane, output.vectors, recipe, recipe.arithmetic, recipe.encoding, output.interleaved, encoded)
-    for c in range(1 if output.interleaved else 3):
+    for c in range(output.planes):
         copy_out(output.first_row + y * output.row_step + c * output.plane_step, encoded + c * output.vectors, output)
 
 
@@ -339,12 +345,14 @@ cdef void* allocate(Workspace* work, Source source, Taps rows, Taps columns, bin
     return memory
 
 
-cdef Output describe_output(size_t address, Py_ssize_t height, Py_ssize_t width, Encoding encoding,
+cdef Output describe_output(size_t address, Py_ssize_t height, Py_ssize_t width, Recipe recipe,
                             bint channels_last, bint streaming) noexcept:
+    cdef Encoding encoding = recipe.encoding
+    cdef bint interleaved = encoding == Encoding.RGBX or (channels_last and not recipe.grey)
     cdef Py_ssize_t item = 1 if encoding == Encoding.UINT8 else 4 if encoding == Encoding.FLOAT32 else 2
-    cdef Py_ssize_t row = width * (4 if encoding == Encoding.RGBX else 3 * item if channels_last else item)
+    cdef Py_ssize_t row = width * (4 if encoding == Encoding.RGBX else 3 * item if interleaved else item)
     return Output(first_row=<char*>address, row_step=row, plane_step=row * height, row_bytes=row,
-                  vectors=vectors_for(width), interleaved=channels_last or encoding == Encoding.RGBX,
+                  vectors=vectors_for(width), planes=1 if interleaved or recipe.grey else 3, interleaved=interleaved,
                   streaming=streaming)
 
 
@@ -355,7 +363,7 @@ def resample(Source source not None, Geometry geometry not None, Recipe recipe n
     `streaming` stores past the caches, for memory that this core has not touched lately and will not read.
     """
     cdef Axis vertical = geometry.rows, horizontal = geometry.columns
-    cdef Output output = describe_output(address, vertical.after.size, horizontal.after.size, recipe.encoding,
+    cdef Output output = describe_output(address, vertical.after.size, horizontal.after.size, recipe,
                                          channels_last, streaming)
     if vertical.before.step != vertical.after.step:
         # The source delivers from the top, so a flipped image is written from the bottom.

@@ -1,5 +1,6 @@
-import PIL.Image
 import torch
+
+from fastshard.vision._pixels import Pixels
 
 class Source:
     @property
@@ -7,8 +8,8 @@ class Source:
     @property
     def width(self) -> int: ...
 
-class PillowSource(Source):
-    def __init__(self, image: PIL.Image.Image) -> None: ...
+class PixelSource(Source):
+    def __init__(self, pixels: Pixels) -> None: ...
 
 class TensorSource(Source):
     def __init__(self, tensor: torch.Tensor) -> None: ...

@@ -1,7 +1,9 @@
 """Rows for the resampler out of images that are already decoded."""
 
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint32_t
 from libc.string cimport memcpy
+
+from fastshard.vision._pixels cimport Pixels
 
 
 cdef class Source:
@@ -18,36 +20,22 @@ cdef class Source:
         return True
 
 
-cdef class PillowSource(Source):
-    """A PIL image of mode RGB."""
+cdef class PixelSource(Source):
+    cdef Pixels pixels
+    cdef const int32_t* next_row
 
-    cdef object image
-    cdef bytes pixels
-    cdef const char* next_row
-
-    def __init__(self, image):
-        self.image = image
-        self.width, self.height = image.size
+    def __init__(self, Pixels pixels not None):
+        self.pixels, self.height, self.width = pixels, pixels.height, pixels.width
 
     cdef bint select(self, Py_ssize_t top, Py_ssize_t bottom, Py_ssize_t left, Py_ssize_t right) except -1:
-        image = self.image
-        image.load()
-        # A few formats learn their true size or mode only when they load.
-        if image.size != (self.width, self.height) or image.mode != "RGB":
-            return False
-        # Cropping is one more copy, which only pays if it leaves out enough.
-        if 3 * (bottom - top) * (right - left) < 2 * self.height * self.width:
-            image, top, left = image.crop((left, top, right, bottom)), 0, 0
-        self.pixels = image.tobytes("raw", "RGBX")
-        self.margin, self.span = left, image.width
-        self.next_row = <const char*>self.pixels + 4 * top * self.span
+        self.next_row, self.span = self.pixels.data + top * self.width + left, right - left
         return True
 
     cdef bint read(self, char* rows, Py_ssize_t count, Py_ssize_t row_bytes, Py_ssize_t plane_bytes) noexcept nogil:
         cdef Py_ssize_t y
         for y in range(count):
-            memcpy(rows + y * row_bytes, self.next_row, 4 * self.span)
-            self.next_row += 4 * self.span
+            memcpy(rows + y * row_bytes, self.next_row + y * self.width, 4 * self.span)
+        self.next_row += count * self.width
         return True
 
 

@@ -1,11 +1,11 @@
 """The weights of an antialiased resize along one axis, with its crops, padding and flips folded in."""
 
 cimport cython
-from libc.math cimport ceil, copysign, fabs
+from libc.math cimport M_PI, ceil, copysign, fabs, sin
 from libc.stdlib cimport calloc, free
 
 from fastshard.vision._geometry cimport View
-from fastshard.vision._recipe cimport Arithmetic
+from fastshard.vision._recipe cimport Arithmetic, Interpolation
 
 cdef enum:
     WIDEST_VECTOR = 16
@@ -13,7 +13,7 @@ cdef enum:
 
 
 cdef struct Filter:
-    bint bicubic
+    Interpolation kind
     Py_ssize_t inputs
     double scale  # inputs per output
     double support  # in inputs, to each side
@@ -26,15 +26,27 @@ cdef class Taps:
         free(self.memory)
 
 
-cdef Filter make_filter(Py_ssize_t inputs, Py_ssize_t outputs, bint bicubic) noexcept:
+cdef Filter make_filter(Py_ssize_t inputs, Py_ssize_t outputs, Interpolation kind) noexcept:
     cdef double scale = <double>inputs / outputs, stretch = max(scale, 1.0)
-    cdef double radius = 0.5 if inputs == outputs else 2.0 if bicubic else 1.0
-    return Filter(bicubic=bicubic, inputs=inputs, scale=scale, support=radius * stretch, squeeze=1.0 / stretch)
+    cdef double radius = 3.0 if kind == Interpolation.LANCZOS else 2.0 if kind == Interpolation.BICUBIC else 1.0
+    if inputs == outputs or kind == Interpolation.NEAREST:
+        kind, radius, stretch = Interpolation.NEAREST, 0.5, 1.0
+    return Filter(kind=kind, inputs=inputs, scale=scale, support=radius * stretch, squeeze=1.0 / stretch)
 
 
-cdef inline double response(double x, bint bicubic) noexcept:
-    if not bicubic:
+cdef inline double lanczos(double x) noexcept:
+    # sinc(x) * sinc(x / 3), with the one sine that the other follows from
+    cdef double angle = x * (M_PI / 3), sine = sin(angle), sinc = sine / angle if x else 1.0
+    return sinc * sinc * (1.0 - sine * sine * (4.0 / 3.0))
+
+
+cdef inline double response(double x, Interpolation kind) noexcept:
+    if kind == Interpolation.BILINEAR:
         return max(1.0 - x, 0.0)
+    if kind == Interpolation.LANCZOS:
+        return lanczos(x) if x < 3.0 else 0.0
+    if kind == Interpolation.NEAREST:
+        return 1.0
     if x < 1.0:
         return (1.5 * x - 2.5) * x * x + 1.0
     return (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5 if x < 2.0 else 0.0
@@ -48,7 +60,7 @@ cdef inline double sample(const Filter* filter, Py_ssize_t output, double* respo
     low[0] = max(<Py_ssize_t>(center - filter.support + 0.5), 0)
     high[0] = min(<Py_ssize_t>(center + filter.support + 0.5), filter.inputs)
     for k in range(high[0] - low[0]):
-        responses[k] = response(fabs((k + low[0] - center + 0.5) * filter.squeeze), filter.bicubic)
+        responses[k] = response(fabs((k + low[0] - center + 0.5) * filter.squeeze), filter.kind)
         total += responses[k]
     return total
 
@@ -88,6 +100,17 @@ cdef inline void place(Taps taps, Py_ssize_t i, const View* view, const double* 
     taps.count[i] = stop - first
 
 
+cdef void place_nearest(Taps taps, const Axis* axis, double scale) noexcept:
+    # Pillow adds up the steps, and their rounding decides between two pixels that are equally near.
+    cdef double center = scale * 0.5, one = 1.0
+    cdef Py_ssize_t output, i
+    for output in range(axis.after.high):
+        i = (output - axis.after.origin) * axis.after.step
+        if output >= axis.after.low and 0 <= i < taps.size and center < axis.before.size:
+            place(taps, i, &axis.before, &one, 1.0, <Py_ssize_t>center, <Py_ssize_t>center + 1)
+        center += scale
+
+
 cdef void merge(Taps taps, int halvings) noexcept:
     """Gives each pixel of a halved image the weights of all that it stands for, so that nothing moves."""
     cdef Py_ssize_t i, k, first, merged
@@ -121,7 +144,7 @@ cdef void find_extent(Taps taps) noexcept:
 
 cdef Taps compute_taps(const Axis* axis, Recipe recipe, int halvings):
     """`axis` describes the image at its full size, and the taps read it halved `halvings` times."""
-    cdef Filter filter = make_filter(axis.before.size, axis.resized, recipe.bicubic)
+    cdef Filter filter = make_filter(axis.before.size, axis.resized, recipe.interpolation)
     cdef Taps taps = Taps.__new__(Taps)
     taps.size = axis.after.size
     taps.window = min(<Py_ssize_t>ceil(2 * filter.support) + 1, filter.inputs)
@@ -142,11 +165,14 @@ cdef Taps compute_taps(const Axis* axis, Recipe recipe, int halvings):
 
     cdef Py_ssize_t i, output, low, high
     cdef double total
-    for i in range(taps.size):
-        output = axis.after.origin + axis.after.step * i
-        if axis.after.low <= output < axis.after.high:
-            total = sample(&filter, output, responses, &low, &high)
-            place(taps, i, &axis.before, responses, total, low, high)
+    if filter.kind == Interpolation.NEAREST:
+        place_nearest(taps, axis, filter.scale)
+    else:
+        for i in range(taps.size):
+            output = axis.after.origin + axis.after.step * i
+            if axis.after.low <= output < axis.after.high:
+                total = sample(&filter, output, responses, &low, &high)
+                place(taps, i, &axis.before, responses, total, low, high)
     if halvings:
         merge(taps, halvings)
     find_extent(taps)

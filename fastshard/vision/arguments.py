@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastshard.vision._recipe import Interpolation
+
 # Far beyond any real use, and small enough that products of sides cannot overflow.
 _LARGEST_SIDE = 1 << 24
 
@@ -50,20 +52,21 @@ def aspect_range(value: Any) -> tuple[float, float]:
     return _interval("ratio", value, 0.001, 1000)
 
 
-def per_channel(name: str, value: Any) -> tuple[float, ...]:
+def per_channel(name: str, value: Any, channels: int = 3) -> tuple[float, ...]:
     values = value.tolist() if isinstance(value, (np.ndarray, torch.Tensor)) else value
     if not isinstance(values, (tuple, list)):
         values = [values]
     # v2.Normalize keeps a tensor as a list of its elements.
     values = [item.item() if isinstance(item, torch.Tensor) and item.ndim == 0 else item for item in values]
-    if len(values) not in (1, 3) or not all(map(_is_number, values)):
+    if len(values) not in (1, channels) or not all(map(_is_number, values)):
         raise ValueError(f"{name} must be one number or three, not {value!r}")
     return tuple(map(float, values)) * (3 // len(values))
 
 
-def is_bicubic(interpolation: Any) -> bool:
-    name = getattr(interpolation, "value", interpolation)
-    # 2 and 3 are Pillow's constants.
-    if name not in ("bilinear", "bicubic", 2, 3):
-        raise ValueError(f"interpolation must be 'bilinear' or 'bicubic', not {name!r}")
-    return name in ("bicubic", 3)
+def interpolation(value: Any) -> Interpolation:
+    """From a name, one of torchvision's modes, or one of Pillow's numbers."""
+    name = getattr(value, "value", value)
+    for kind in Interpolation:
+        if name in (kind.name.lower(), kind.value):
+            return kind
+    raise ValueError(f"interpolation must be 'bilinear', 'bicubic', 'lanczos' or 'nearest', not {name!r}")

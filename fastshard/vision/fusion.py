@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,22 +9,25 @@ import PIL.Image
 import torch
 
 from fastshard.vision._jpeg import open_jpeg
-from fastshard.vision._sources import PillowSource, TensorSource
-from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Allocate, Container, Form, Run, form_of
+from fastshard.vision.fetch import watcher
+from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Container, Form, Run, form_of
 from fastshard.vision.snapshot import Snapshot
-from fastshard.vision.steps import ScaledDecoding, extend, flatten, interpreted, may_change_form
+from fastshard.vision.steps import changes_only_images, extend, flatten, interpreted, takes_several
+from fastshard.vision.targets import place_of_image, replaced
 from fastshard.vision.transform import ImageTransform
 
-# What webdataset's image specs decode to, as the empty run that stands in for the decoder.
+# What webdataset's specs for tensors decode to, as the empty run that stands in for the decoder.
 _DECODERS = {
-    "pil": Run(PIL_IMAGE),
-    "pilrgb": Run(PIL_IMAGE),
     "torch": Run(UINT8_TENSOR).converted(torch.float32, scale=True),
     "torchrgb": Run(UINT8_TENSOR).converted(torch.float32, scale=True),
     "torchrgb8": Run(UINT8_TENSOR),
 }
 _RGB_SPECS = (*_DECODERS, "rgb", "rgb8")
 _COMMON_FORMS = (PIL_IMAGE, FLOAT_TENSOR, UINT8_TENSOR)
+_UNKNOWN: Any = object()
+# A Compose that is built for each sample must not fill the memory.
+_MOST_COMPOSES = 64
+_composes: dict[int, FusedTransform] = {}
 
 
 class _Stretch(NamedTuple):
@@ -41,8 +43,6 @@ class FusedTransform:
     Which steps can be fused depends on what reaches them, and a step that runs as written may return anything. So
     runs are found as images arrive, and remembered by their first step and the form of their input, until the
     transform is changed.
-
-    `allocate` is asked, at most once in a call, for the memory of a final tensor that the kernel writes.
     """
 
     def __init__(self, transform: Callable[[Any], Any]) -> None:
@@ -52,82 +52,110 @@ class FusedTransform:
     def _read_transform(self) -> None:
         self._snapshot = Snapshot(interpreted(self.transform))
         self._steps = flatten(self.transform)
+        self._may_start = [bool(interpreted(step)) for step in self._steps]
         self._from_decoded: dict[tuple[int, Form], _Stretch | None] = {}
+        self._among_targets: dict[tuple[int, Form], _Stretch] = {}
         self._from_jpeg: dict[str, _Stretch | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedTransform, (self.transform,)
 
-    def __call__(self, image: Any, allocate: Allocate | None = None) -> Any:
+    def __call__(self, image: Any) -> Any:
         if self._snapshot.is_stale():
             self._read_transform()
-        return self._resume(0, image, allocate)
+        return self._resume(0, image)
 
     def takes_jpeg(self, spec: str) -> bool:
         """Whether `from_jpeg` can stand in for decoding under this webdataset image spec."""
         return self._jpeg_stretch(spec) is not None
 
-    def takes_bytes(self) -> bool:
-        """Whether the transform as written decodes a file's bytes."""
-        return bool(self._steps) and type(self._steps[0]) is ImageTransform
-
-    def from_jpeg(self, data: bytes, spec: str, allocate: Allocate | None = None) -> Any:
-        """Decodes only what the transform keeps.
+    def from_jpeg(self, data: bytes, spec: str) -> Any:
+        """Decodes only what the transform keeps, in place of decoding to a tensor under this spec.
 
         Returns None, with the generator as it was, for any file that is not a flawless grey or colour JPEG: decode
-        that with Pillow and call the transform. `allocate` may have been called by then.
+        that with Pillow and call the transform.
         """
         if self._snapshot.is_stale():
             self._read_transform()
-        stretch = self._from_jpeg.get(spec) or self._jpeg_stretch(spec)
+        stretch = self._jpeg_stretch(spec)
         if stretch is None or (source := open_jpeg(data, PIL.Image.MAX_IMAGE_PIXELS)) is None:
             return None
-        run, stop = stretch
-        info = _read_info(data) if source.has_metadata and run.form.container is Container.PIL else {}
-        if info is None:
-            return None
-        is_all = stop == len(self._steps)
-        image = run.apply(source, allocate if is_all else None)
-        if image is None:
-            return None
-        if info:
-            image.info = info
-        return image if is_all else self._resume(stop, image, allocate)
+        image = self._attempt(stretch.run.apply, source, 0, stretch.stop)
+        return None if image is None else self._resume(stretch.stop, image)
 
-    def _resume(self, index: int, image: Any, allocate: Allocate | None) -> Any:
-        steps, has_called = self._steps, False
+    def _attempt(self, apply: Callable[[Any], Any], image: Any, start: int, stop: int) -> Any:
+        if (fetch := watcher()) is None or (event := fetch.event) is None:
+            return apply(image)
+        result = fetch.record(f"fused: {', '.join(map(_name, self._steps[start:stop]))}", apply, image)
+        if result is None:
+            event.parts[-1:] = event.parts[-1].parts
+        return result
+
+    def _resume(self, index: int, image: Any) -> Any:
+        steps, has_called, fetch = self._steps, False, watcher()
         while index < len(steps):
-            form = form_of(image)
-            stretch = None if form is None else self._decoded_stretch(index, form)
-            # A step of the user's may have changed a later one.
-            if stretch is not None and not (has_called and self._snapshot.is_stale()):
-                result = _apply(stretch.run, image, allocate if stretch.stop == len(steps) else None)
-                if result is not None:
-                    image, index = result, stretch.stop
-                    continue
+            if self._may_start[index] and (form := form_of(image)) and (stretch := self._decoded_stretch(index, form)):
+                run, stop = stretch
+                # A step of the user's may have changed a later one.
+                if not (has_called and self._snapshot.is_stale()):
+                    apply = run.apply_to_image if form.container is Container.PIL else run.apply_to_tensor
+                    result = apply(image) if fetch is None else self._attempt(apply, image, index, stop)
+                    if result is not None:
+                        image, index = result, stop
+                        continue
+            elif type(image) in (dict, tuple, list) and (converted := self._convert_among(index, image)):
+                image, index = converted
+                continue
             step, index, has_called = steps[index], index + 1, True
-            image = step(image, allocate) if type(step) is ImageTransform and index == len(steps) else step(image)
+            image = step(image) if fetch is None else fetch.record(_name(step), step, image)
         return image
 
+    def _with_targets(self, inputs: Any) -> Any:
+        """For v2's call with an image and its mask or boxes. The image is deferred through the steps that move them."""
+        steps, index, fetch = self._steps, 0, watcher()
+        while index < len(steps):
+            if converted := self._convert_among(index, inputs):
+                inputs, index = converted
+            else:
+                step, index = steps[index], index + 1
+                inputs = step(*inputs) if fetch is None else fetch.record(_name(step), step, *inputs)
+        return inputs
+
+    def _convert_among(self, index: int, sample: Any) -> tuple[Any, int] | None:
+        """Fuses the steps from `index` on that would change only the image in a sample."""
+        if not changes_only_images(self._steps[index]) or (place := place_of_image(sample)) is None:
+            return None
+        form = form_of(image := sample[place])
+        if form is None or form.container is Container.TENSOR or self._snapshot.is_stale():
+            return None
+        if (stretch := self._among_targets.get((index, form))) is None:
+            stop = next((at for at in range(index, len(self._steps)) if not changes_only_images(self._steps[at])), None)
+            stretch = self._among_targets[index, form] = self._grow(Run.reading(form), index, stop)
+        run, stop = stretch
+        apply = run.apply_to_image if form.container is Container.PIL else run.apply_to_tensor
+        if not run.converts or (image := self._attempt(apply, image, index, stop)) is None:
+            return None
+        return replaced(sample, place, image), stop
+
     def _decoded_stretch(self, index: int, form: Form) -> _Stretch | None:
-        if (index, form) not in self._from_decoded:
-            run, stop = stretch = self._grow(_reading(form), index)
-            may_pay = run.beats_torchvision(resizes=run.rounding is not None, saves_a_copy=stop == len(self._steps))
-            self._from_decoded[index, form] = stretch if may_pay else None
-        return self._from_decoded[index, form]
+        if (stretch := self._from_decoded.get((index, form), _UNKNOWN)) is _UNKNOWN:
+            stretch = self._grow(Run.reading(form), index)
+            is_worthwhile = stretch.run.converts or stretch.run.rounding is not None
+            stretch = self._from_decoded[index, form] = stretch if is_worthwhile else None
+        return stretch
 
     def _jpeg_stretch(self, spec: str) -> _Stretch | None:
         if spec not in self._from_jpeg:
             stretch = None
-            if self.takes_bytes() and spec in _RGB_SPECS:
+            if self._steps and type(self._steps[0]) is ImageTransform and spec in _RGB_SPECS:
                 stretch = _Stretch(self._steps[0].run, 1)
             elif spec in _DECODERS:
                 stretch = self._grow(_DECODERS[spec], 0)
             self._from_jpeg[spec] = stretch if stretch and stretch.stop else None
         return self._from_jpeg[spec]
 
-    def _grow(self, run: Run, index: int) -> _Stretch:
-        while index < len(self._steps):
+    def _grow(self, run: Run, index: int, stop: int | None = None) -> _Stretch:
+        while index < (stop or len(self._steps)):
             try:
                 run = extend(run, self._steps[index])
             except ValueError:
@@ -142,35 +170,9 @@ class FusedTransform:
             or any(self._decoded_stretch(index, form) for index in range(len(self._steps)) for form in _COMMON_FORMS)
         )
 
-    def _explain(self, spec: str | None) -> list[str]:
-        lines, index, scales = [], 0, False
-        form = _DECODERS[spec].form if spec in _DECODERS else PIL_IMAGE
-        forms: tuple[Form, ...] = (form,) if spec in _DECODERS else _COMMON_FORMS
-        if spec is not None and (stretch := self._jpeg_stretch(spec)):
-            lines.append(f"fused: JPEG decoding, {self._names(0, stretch.stop)}")
-            index, forms = stretch.stop, (stretch.run.form,)
-            scales = stretch.run.scaled_decoding and stretch.run.rounding is not None
-        elif spec is not None and spec not in _DECODERS:
-            lines.append(f"as written: decoding to {spec!r} (only 'pil', 'torch' and 'torchrgb8' are fused)")
-        while index < len(self._steps):
-            step = self._steps[index]
-            if type(step) is ImageTransform:
-                stretch = _Stretch(step.run, index + 1)
-            else:
-                stretch = next(filter(None, (self._decoded_stretch(index, form) for form in forms)), None)
-            if stretch:
-                lines.append(f"fused: {self._names(index, stretch.stop)}")
-                index, forms = stretch.stop, (stretch.run.form,)
-            else:
-                lines.append(f"as written: {self._names(index, index + 1)} ({_why_not_fused(step, forms[0])})")
-                index += 1
-                forms = _forms_after(step, forms)
-        if not scales and any(type(step) is ScaledDecoding for step in self._steps):
-            lines.append("ScaledDecoding does nothing here: it must be fused with JPEG decoding and a resize")
-        return lines
 
-    def _names(self, start: int, stop: int) -> str:
-        return ", ".join(getattr(step, "__name__", type(step).__name__) for step in self._steps[start:stop])
+def _name(step: Any) -> str:
+    return getattr(step, "__name__", type(step).__name__)
 
 
 def fuse_transform(transform: Any) -> FusedTransform | None:
@@ -181,51 +183,25 @@ def fuse_transform(transform: Any) -> FusedTransform | None:
     return fused if fused._fuses_anything() else None
 
 
-def explain_transform(transform: Any, spec: str | None) -> list[str]:
-    """One line for each fused run and each step that runs as written, for images decoded under `spec`."""
-    if not _has_usual_defaults():
-        return ["as written: every step (fusing needs torch's default dtype to be float32, and its device the CPU)"]
-    return FusedTransform(transform)._explain(spec)
+def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any) -> Any:
+    """Stands in for torchvision's `Compose`, whose own method is `original`."""
+    fused = _composes.get(id(compose))
+    if fused is None:
+        if len(_composes) >= _MOST_COMPOSES:
+            _composes.clear()
+        fused = _composes[id(compose)] = FusedTransform(compose)
+    elif fused._snapshot.is_stale():
+        fused._read_transform()
+    # A subclass, or a Compose with a hook, is its own only step.
+    if not inputs or not fused._steps or fused._steps[0] is compose or not _has_usual_defaults():
+        return original(compose, *inputs)
+    if len(inputs) == 1:
+        return fused._resume(0, inputs[0])
+    return fused._with_targets(inputs) if takes_several(compose) else original(compose, *inputs)
 
 
 def _has_usual_defaults() -> bool:
     # Other defaults change what ToTensor gives and how torchvision draws.
-    return torch.get_default_dtype() is torch.float32 and torch.get_default_device().type == "cpu"
-
-
-def _reading(form: Form) -> Run:
-    return Run(form, reads_floats=form.dtype is torch.float32)
-
-
-def _apply(run: Run, image: Any, allocate: Allocate | None) -> Any:
-    if isinstance(image, torch.Tensor):
-        # `data` is a plain tensor, whose attributes are read without a subclass's dispatch.
-        return run.apply(TensorSource(image.data), allocate, only_if_faster=True)
-    result = run.apply(PillowSource(image), allocate, only_if_faster=True)
-    if isinstance(result, PIL.Image.Image):
-        result.info = image.info.copy()
-    return result
-
-
-def _read_info(data: bytes) -> dict[Any, Any] | None:
-    """The metadata that Pillow would pass on to later steps, or None if it objects to the file."""
-    try:
-        return PIL.Image.open(io.BytesIO(data), formats=["JPEG"]).info
-    except Exception:
-        return None
-
-
-def _forms_after(step: Any, forms: tuple[Form, ...]) -> tuple[Form, ...]:
-    """What a step that runs as written probably returns, likeliest first."""
-    try:
-        return (extend(_reading(forms[0]), step).form, *forms[1:])
-    except ValueError:
-        return (forms[0], *_COMMON_FORMS) if may_change_form(step) else forms
-
-
-def _why_not_fused(step: Any, form: Form) -> str:
-    try:
-        extend(_reading(form), step)
-    except ValueError as reason:
-        return str(reason)
-    return "on its own, fusing it would be no faster"
+    # A default device is a function mode, and asking for those is far quicker.
+    is_cpu = not torch._C._is_torch_function_mode_enabled() or torch.get_default_device().type == "cpu"
+    return is_cpu and torch.get_default_dtype() is torch.float32

@@ -10,6 +10,7 @@ import PIL.Image
 import torch
 
 from fastshard.vision._recipe import Arithmetic, PassOrder
+from fastshard.vision.fetch import as_written
 
 
 class Rounding(NamedTuple):
@@ -18,6 +19,7 @@ class Rounding(NamedTuple):
 
 
 @functools.cache
+@as_written
 def pillow_rounding() -> Rounding:
     is_pillow_simd = ".post" in PIL.__version__
     arithmetic = Arithmetic.FIXED_16_BITS if is_pillow_simd else Arithmetic.FIXED_22_BITS
@@ -42,6 +44,7 @@ def tensor_rounding(dtype: torch.dtype, *, v2: bool, bicubic: bool) -> Rounding:
 
 
 @functools.cache
+@as_written
 def _v2_resizes_bytes(bicubic: bool) -> bool:
     """Whether v2 resizes uint8 as it is or through floats, which depends on its release and on the processor."""
     from torchvision.transforms.v2 import InterpolationMode, functional

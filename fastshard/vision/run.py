@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import enum
 import functools
-import importlib
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import PIL.Image
 import torch
 
+from fastshard.pool.rows import allocate
 from fastshard.vision import arguments
 from fastshard.vision._geometry import Geometry, Operation, lay_out
-from fastshard.vision._recipe import Arithmetic, Encoding, Recipe
-from fastshard.vision._sources import Source
+from fastshard.vision._recipe import Arithmetic, Encoding, Interpolation, Recipe
+from fastshard.vision._sources import Source, TensorSource
+from fastshard.vision.deferred import is_loaded, picture_of, showing
+from fastshard.vision.fetch import active_fetch
+from fastshard.vision.picture import PART_OF_JPEG, Picture, render, sweep
 from fastshard.vision.rounding import Rounding, pillow_rounding, tensor_rounding
-
-# (shape as C, H, W; dtype; channels_last) -> a dense tensor for the result, or None
-Allocate = Callable[[tuple[int, int, int], torch.dtype, bool], torch.Tensor | None]
 
 ENCODINGS = {
     torch.uint8: Encoding.UINT8,
@@ -30,19 +29,6 @@ ENCODINGS = {
 }
 
 
-def instruction_sets() -> list[str]:
-    """The builds of the resampler that this processor can run, best first."""
-    usable = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
-    return [*usable.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
-
-
-def load_resampler(instruction_set: str) -> Callable[[Source, Geometry, Recipe, int, bool, bool], bool]:
-    return importlib.import_module(f"fastshard.vision._resample_{instruction_set}").resample
-
-
-resample = load_resampler(instruction_sets()[0])
-
-
 class Container(enum.IntEnum):
     PIL = enum.auto()
     TENSOR = enum.auto()
@@ -50,13 +36,15 @@ class Container(enum.IntEnum):
 
 
 class Form(NamedTuple):
-    """What holds an RGB image between two steps."""
+    """What holds an image between two steps."""
 
     container: Container
     dtype: torch.dtype
+    mode: str = "RGB"  # or "L", for one channel
 
 
 PIL_IMAGE = Form(Container.PIL, torch.uint8)
+GREY_IMAGE = Form(Container.PIL, torch.uint8, "L")
 UINT8_TENSOR = Form(Container.TENSOR, torch.uint8)
 FLOAT_TENSOR = Form(Container.TENSOR, torch.float32)
 
@@ -69,7 +57,9 @@ def tv_image_type() -> Any:
 def form_of(image: Any) -> Form | None:
     """The form of an image that the kernel can read, and None for anything else."""
     if isinstance(image, PIL.Image.Image):
-        return PIL_IMAGE if image.mode == "RGB" else None
+        if not is_loaded(image):
+            return None  # the error must come from the step that would meet it, after that step's draws
+        return PIL_IMAGE if image.mode == "RGB" else GREY_IMAGE if image.mode == "L" else None
     if type(image) is torch.Tensor:
         container = Container.TENSOR
     elif type(image) is tv_image_type():
@@ -91,30 +81,38 @@ class Run:
     reads_floats: bool = False
     operations: tuple[Operation, ...] = ()
     rounding: Rounding | None = None  # None until there is a resize
-    bicubic: bool = False
+    interpolation: Interpolation = Interpolation.NEAREST
     gain: tuple[float, ...] = (1.0, 1.0, 1.0)
     bias: tuple[float, ...] = (0.0, 0.0, 0.0)
     channels_last: bool = False
     scaled_decoding: bool = False
-    # How many of the steps rewrite every value, resizing apart. Crops and flips are views or plain copies.
-    conversions: int = 0
+    # Whether a step rewrites every value, resizing apart. Crops and flips alone are as fast as written.
+    converts: bool = False
+
+    @classmethod
+    def reading(cls, form: Form) -> Run:
+        """The empty run on a decoded image."""
+        return cls(form, reads_floats=form.dtype is torch.float32)
 
     def moved(self, operation: Operation, *, may_pad: bool = False) -> Run:
         if may_pad and any(self.bias):
             raise ValueError("it may pad after Normalize; move it ahead of Normalize")
         return replace(self, operations=(*self.operations, operation))
 
-    def resized(self, operation: Operation, *, bicubic: bool, v2: bool = False) -> Run:
+    def resized(self, operation: Operation, interpolation: Interpolation, *, v2: bool = False) -> Run:
         if self.rounding is not None:
             raise ValueError("it is a second resize")
         self._require_full_precision()
         is_pil = self.form.container is Container.PIL
+        bicubic = interpolation is Interpolation.BICUBIC
+        if not is_pil and (self.form.mode == "L" or not (bicubic or interpolation is Interpolation.BILINEAR)):
+            raise ValueError("of tensors, the kernel resizes those with three channels, bilinear or bicubic")
         rounding = pillow_rounding() if is_pil else tensor_rounding(self.form.dtype, v2=v2, bicubic=bicubic)
-        return replace(self.moved(operation), rounding=rounding, bicubic=bicubic)
+        return replace(self.moved(operation), rounding=rounding, interpolation=interpolation)
 
     def held_in(self, container: Container) -> Run:
-        conversions = self.conversions + (self.form.container is Container.PIL)
-        return replace(self, form=Form(container, self.form.dtype), conversions=conversions)
+        converts = self.converts or self.form.container is Container.PIL
+        return replace(self, form=self.form._replace(container=container), converts=converts)
 
     def converted(self, dtype: Any, *, scale: bool) -> Run:
         if dtype is self.form.dtype:
@@ -123,68 +121,85 @@ class Run:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}")
         self._require_full_precision()
         gain = (1 / 255,) * 3 if scale and self.form.dtype is torch.uint8 else self.gain
-        return replace(self, form=Form(self.form.container, dtype), gain=gain, conversions=self.conversions + 1)
+        return replace(self, form=self.form._replace(dtype=dtype), gain=gain, converts=True)
 
     def normalized(self, mean: Any, std: Any) -> Run:
         if self.form.dtype is torch.uint8:
             raise ValueError("normalising needs a floating-point tensor")
-        means, stds = arguments.per_channel("mean", mean), arguments.per_channel("std", std)
+        channels = len(self.form.mode)
+        means, stds = arguments.per_channel("mean", mean, channels), arguments.per_channel("std", std, channels)
         if min(map(abs, stds)) < torch.finfo(self.form.dtype).tiny:
             raise ValueError(f"std must not be zero, but is {std!r}")
         gain = tuple(gain / std for gain, std in zip(self.gain, stds))
         bias = tuple((bias - mean) / std for bias, mean, std in zip(self.bias, means, stds))
-        return replace(self, gain=gain, bias=bias, conversions=self.conversions + 1)
+        return replace(self, gain=gain, bias=bias, converts=True)
 
     def _require_full_precision(self) -> None:
         if self.form.dtype in (torch.float16, torch.bfloat16):
             raise ValueError(f"it follows a conversion to {self.form.dtype}; convert last")
 
-    def beats_torchvision(self, *, resizes: bool, saves_a_copy: bool) -> bool:
-        """Whether fusing pays for an image that is already decoded. One conversion alone is as fast as written."""
-        return resizes or self.conversions + saves_a_copy >= 2
-
     @functools.cached_property
-    def _recipe(self) -> Recipe:
-        exact = Rounding(Arithmetic.FLOAT if self.reads_floats else Arithmetic.FIXED_22_BITS)
-        arithmetic, order = self.rounding or exact
-        encoding = Encoding.RGBX if self.form.container is Container.PIL else ENCODINGS[self.form.dtype]
-        return Recipe(arithmetic, order, self.bicubic, self.gain, self.bias, encoding, self.scaled_decoding)
+    def _recipes(self) -> dict[Any, Recipe]:
+        return {}
 
-    def apply(self, source: Source, allocate: Allocate | None = None, *, only_if_faster: bool = False) -> Any:
-        """Returns None, with the generator as it was, for a damaged source or a size that a step refuses."""
-        geometry = lay_out(self.operations, source.height, source.width)
-        if geometry is None:
-            return None
-        if only_if_faster and not self.beats_torchvision(resizes=geometry.resizes, saves_a_copy=allocate is not None):
-            result = None
-        elif self.form.container is Container.PIL:
-            result = self._render_pil_image(source, geometry)
-        else:
-            result = self._render_tensor(source, geometry, allocate)
-        if result is None:
-            geometry.undo_draws()
-        return result
+    def _recipe(self, resizing: tuple[Interpolation, bool] | None = None) -> Recipe:
+        """`resizing` is that of a picture whose own resize is yet to be done."""
+        if (recipe := self._recipes.get(resizing)) is None:
+            exact = Rounding(Arithmetic.FLOAT if self.reads_floats else Arithmetic.FIXED_22_BITS)
+            arithmetic, order = pillow_rounding() if resizing else self.rounding or exact
+            interpolation, is_scaled = resizing or (self.interpolation, self.scaled_decoding)
+            encoding, is_grey = ENCODINGS[self.form.dtype], self.form.mode == "L"
+            recipe = Recipe(arithmetic, order, interpolation, self.gain, self.bias, encoding, is_scaled, is_grey)
+            self._recipes[resizing] = recipe
+        return recipe
 
-    def _render_pil_image(self, source: Source, geometry: Geometry) -> Any:
-        _, height, width = geometry.shape
-        pixels = torch.empty(height * width * 4, dtype=torch.uint8, device="cpu")
-        if not resample(source, geometry, self._recipe, pixels.data_ptr(), True, False):
-            return None
-        image = PIL.Image.new("RGB", (width, height), None)
-        image.frombytes(pixels.numpy(), "raw", "RGBX")
-        return image
+    def apply(self, source: Source, into: torch.Tensor | None = None) -> Any:
+        """A tensor. None, with the generator as it was, for a damaged source or a size that a step refuses.
 
-    def _render_tensor(self, source: Source, geometry: Geometry, allocate: Allocate | None) -> Any:
-        shape, dtype = geometry.shape, self.form.dtype
-        tensor = allocate(shape, dtype, self.channels_last) if allocate else None
-        is_lent = tensor is not None
-        if tensor is None:
-            strides = (1, 3 * shape[2], 3) if self.channels_last else (shape[1] * shape[2], shape[2], 1)
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-        planar = tensor.is_contiguous()
-        is_dense = planar or tensor.permute(1, 2, 0).is_contiguous()
-        if not (is_dense and tensor.shape == shape and tensor.dtype is dtype and tensor.is_cpu):
-            raise ValueError(f"allocate must return a dense CPU tensor of shape {shape} and {dtype}, or None")
-        if not resample(source, geometry, self._recipe, tensor.data_ptr(), not planar, is_lent):
+        `into` is a contiguous tensor of the result's shape and dtype.
+        """
+        if (geometry := lay_out(self.operations, Geometry(source.height, source.width))) is None:
             return None
+        is_tensor = type(source) is TensorSource
+        if self.converts or geometry.resizes or not is_tensor:
+            tensor, *output = self._output(geometry) if into is None else (into, into.data_ptr(), False, False)
+            if sweep("read a tensor" if is_tensor else PART_OF_JPEG, source, geometry, self._recipe(), *output):
+                return self._contained(tensor)
+        geometry.undo_draws()
+        return None
+
+    def apply_to_tensor(self, image: torch.Tensor) -> Any:
+        # `data` is a plain tensor, whose attributes are read without a subclass's dispatch.
+        return self.apply(TensorSource(image.data))
+
+    def apply_to_image(self, image: PIL.Image.Image) -> Any:
+        """A tensor or a deferred image. None as for `apply`, and for an image of a mode that the kernel lacks.
+
+        Also None if a PIL image would not be resized, since torchvision may then return the very one that it is given.
+        """
+        if (picture := picture_of(image)) is None:
+            return None
+        resizes = self.rounding is not None
+        origin, start, resizing = picture.plan(to_resize=resizes)
+        if (geometry := lay_out(self.operations, start)) is None:
+            return None
+        if self.form.container is not Container.PIL:
+            tensor, *output = self._output(geometry)
+            render(origin, geometry, self._recipe(resizing if start.has_resize else None), *output)
+            return self._contained(tensor)
+        if resizes and geometry.resizes:
+            picture = Picture(origin, geometry.size, geometry, (self.interpolation, self.scaled_decoding))
+            return showing(picture, self.form.mode, None if geometry.was_padded else image)
+        geometry.undo_draws()
+        return None
+
+    def _output(self, geometry: Geometry) -> tuple[Any, ...]:
+        """A tensor for the result, and the kernel's `address`, `channels_last` and `streaming` for it."""
+        (width, height), dtype, channels = geometry.size, self.form.dtype, len(self.form.mode)
+        shape = channels, height, width
+        fetch = active_fetch.get()
+        tensor, is_lent = (fetch.rows.allocate if fetch and fetch.rows else allocate)(shape, dtype, self.channels_last)
+        return tensor, tensor.data_ptr(), self.channels_last, is_lent
+
+    def _contained(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(tv_image_type()) if self.form.container is Container.TV_IMAGE else tensor

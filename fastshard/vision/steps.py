@@ -59,22 +59,26 @@ def _members(transform: Any) -> list[Any] | None:
 
 
 def extend(run: Run, step: Any) -> Run:
-    """Adds a step to a run, or raises `ValueError` with the reason and, if there is one, the rewrite that fuses."""
+    """Adds a step to a run, or raises `ValueError` to say why it cannot be part of it."""
     if type(step) is ScaledDecoding and not _is_customised(step):
         return replace(run, scaled_decoding=True)
     name, v2 = _identify(type(step))
-    if _is_customised(step) and (name in _STEPS or name == "Compose"):
-        raise ValueError("it has a hook or a replaced method; remove that to fuse it")
-    if name not in _STEPS:
-        raise ValueError(_why_unknown(step))
+    if name not in _STEPS or _is_customised(step):
+        raise ValueError("it is not one of torchvision's own crops, resizes, flips and conversions")
     if run.form.container is Container.TV_IMAGE and not v2:
         raise ValueError(f"it is a v1 transform on a tv_tensors.Image; use v2.{name}")
     return _STEPS[name](run, step, v2)
 
 
-def may_change_form(step: Any) -> bool:
-    """Whether a step that the kernel cannot take might return another type or dtype than it is given."""
-    return _identify(type(step))[0] in (None, "Lambda", "ToPILImage", "ToDtype", "ConvertImageDtype")
+def takes_several(compose: Any) -> bool:
+    """Whether a `Compose`, and each one within it, hands several inputs on as separate arguments."""
+    members = _members(compose)
+    return members is None or (_identify(type(compose))[1] and all(map(takes_several, members)))
+
+
+def changes_only_images(step: Any) -> bool:
+    """Whether a step that `extend` takes would leave a sample's masks, boxes and labels as they are."""
+    return _identify(type(step)) in (("ToImage", True), ("ToDtype", True), ("Normalize", True))
 
 
 def _identify(cls: type) -> tuple[str | None, bool]:
@@ -97,25 +101,12 @@ def _is_customised(step: Any) -> bool:
     )
 
 
-def _why_unknown(step: Any) -> str:
-    name = _identify(type(step))[0]
-    if name is not None and name != "Lambda":
-        return "the kernel has no such step"
-    for base in type(step).__mro__:
-        if (known := _identify(base)[0]) in _STEPS or known == "Compose":
-            return f"a subclass may do anything; use {known} itself, with your own code as a separate step"
-    return (
-        "its code is opaque; if it crops, resizes, flips, converts or normalises, "
-        "list those steps in a torchvision Compose or use fastshard.ImageTransform"
-    )
-
-
 def _resized(run: Run, step: Any, v2: bool, operation: geometry.Operation) -> Run:
     if not step.antialias and run.form.container is not Container.PIL:
         raise ValueError("it resizes a tensor without antialiasing; pass antialias=True")
     if isinstance(step.interpolation, str) and not v2:
         raise ValueError("v1 takes no string as interpolation; pass an InterpolationMode")
-    return run.resized(operation, bicubic=arguments.is_bicubic(step.interpolation), v2=v2)
+    return run.resized(operation, arguments.interpolation(step.interpolation), v2=v2)
 
 
 def _resize(run: Run, step: Any, v2: bool) -> Run:
@@ -191,6 +182,12 @@ def _to_pure_tensor(run: Run, step: Any, v2: bool) -> Run:
     return run.held_in(Container.TENSOR) if run.form.container is Container.TV_IMAGE else run
 
 
+def _to_rgb(run: Run, step: Any, v2: bool) -> Run:
+    if run.form.mode == "L" and run.form.container is not Container.PIL:
+        raise ValueError("it is given a grey tensor")
+    return replace(run, form=run.form._replace(mode="RGB"))
+
+
 _STEPS: dict[str, Callable[[Run, Any, bool], Run]] = {
     "Resize": _resize,
     "RandomResizedCrop": _random_resized_crop,
@@ -205,5 +202,5 @@ _STEPS: dict[str, Callable[[Run, Any, bool], Run]] = {
     "ToDtype": _to_dtype,
     "ConvertImageDtype": _to_dtype,
     "Normalize": lambda run, step, v2: run.normalized(step.mean, step.std),
-    "RGB": lambda run, step, v2: run,
+    "RGB": _to_rgb,
 }

@@ -14,9 +14,10 @@ import torch
 
 from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision._jpeg import open_jpeg
-from fastshard.vision._sources import PillowSource, Source, TensorSource
+from fastshard.vision._sources import Source, TensorSource
+from fastshard.vision.deferred import MODES
 from fastshard.vision.depth import converted, levels_in_8_bits
-from fastshard.vision.run import ENCODINGS, PIL_IMAGE, Allocate, Container, Run
+from fastshard.vision.run import ENCODINGS, PIL_IMAGE, Container, Run
 
 # Pillow hands EPS to Ghostscript, and an IPTC file may wrap an EPS one.
 _FORMATS_THAT_RUN_CODE = ("EPS", "IPTC")
@@ -37,7 +38,7 @@ class ImageTransform:
         resize: for the "center" and "random" crops, a short side or (height, width) to resize to first.
         scale, ratio: for the "random_resized" crop, the ranges of its share of the area and of its width over height.
         hflip, vflip: the probability of each flip.
-        interpolation: "bilinear" or "bicubic", antialiased.
+        interpolation: "bilinear", "bicubic" or "lanczos", which are antialiased, or "nearest".
         mean, std: one number or three, on the scale of 0 to 1.
         dtype: torch.uint8 gives 0 to 255. float32, float16 and bfloat16 give 0 to 1 before `mean` and `std`.
         channels_last: whether the channels of a pixel are adjacent in memory. The shape is the same.
@@ -56,7 +57,7 @@ class ImageTransform:
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     hflip: float = 0.0
     vflip: float = 0.0
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] = "bilinear"
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     dtype: torch.dtype = torch.float32
@@ -69,16 +70,19 @@ class ImageTransform:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __call__(self, image: Any, allocate: Allocate | None = None) -> torch.Tensor:
+    def __call__(self, image: Any) -> torch.Tensor:
         if isinstance(image, (bytes, bytearray, memoryview)):
             jpeg = open_jpeg(image, PIL.Image.MAX_IMAGE_PIXELS)
-            if jpeg is not None and (result := self.run.apply(jpeg, allocate)) is not None:
+            if jpeg is not None and (result := self.run.apply(jpeg)) is not None:
                 return result
             image = PIL.Image.open(io.BytesIO(image), formats=_safe_formats())
-        source = _source_of(image)
-        result = self.run.apply(source, allocate)
+        if isinstance(image, PIL.Image.Image):
+            image.load()
+            result = self.run.apply_to_image(image if image.mode in MODES else converted(image, "RGB"))
+        else:
+            result = self.run.apply(image := _source_of(image))
         if result is None:
-            raise ValueError(f"{self} cannot take an image {source.height} high and {source.width} wide")
+            raise ValueError(f"{self} cannot take an image {image.height} high and {image.width} wide")
         return result
 
     @functools.cached_property
@@ -100,7 +104,7 @@ class ImageTransform:
     def _cropped_and_resized(self, run: Run) -> Run:
         size = arguments.height_and_width("size", self.size)
         scale, ratio = arguments.area_range(self.scale), arguments.aspect_range(self.ratio)
-        bicubic = arguments.is_bicubic(self.interpolation)
+        kind = arguments.interpolation(self.interpolation)
         if self.crop not in (None, "center", "random", "random_resized"):
             raise ValueError(f"crop must be None, 'center', 'random' or 'random_resized', not {self.crop!r}")
         if self.crop != "random_resized" and (scale, ratio) != (ImageTransform.scale, ImageTransform.ratio):
@@ -109,11 +113,11 @@ class ImageTransform:
             if self.resize is not None:
                 raise ValueError(f"resize needs crop='center' or crop='random'; crop={self.crop!r} resizes to size")
             operation = geometry.RandomResizedCrop(size, scale, ratio) if self.crop else geometry.Resize(size)
-            return run.resized(operation, bicubic=bicubic)
+            return run.resized(operation, kind)
         if isinstance(self.resize, (tuple, list)):
-            run = run.resized(geometry.Resize(arguments.height_and_width("resize", self.resize)), bicubic=bicubic)
+            run = run.resized(geometry.Resize(arguments.height_and_width("resize", self.resize)), kind)
         elif self.resize is not None:
-            run = run.resized(geometry.ResizeKeepingAspect(arguments.pixels("resize", self.resize)), bicubic=bicubic)
+            run = run.resized(geometry.ResizeKeepingAspect(arguments.pixels("resize", self.resize)), kind)
         is_center = self.crop == "center"
         return run.moved(geometry.CenterCrop(size) if is_center else geometry.RandomCrop(size, pad_if_needed=True))
 
@@ -124,9 +128,6 @@ def _safe_formats() -> list[str]:
 
 
 def _source_of(image: Any) -> Source:
-    if isinstance(image, PIL.Image.Image):
-        image.load()
-        return PillowSource(image if image.mode == "RGB" else converted(image, "RGB"))
     if isinstance(image, np.ndarray):
         # torch takes neither read-only memory nor negative strides.
         pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))

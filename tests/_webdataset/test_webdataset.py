@@ -246,7 +246,7 @@ def test_a_hand_built_image_pipeline_fuses(urls, capsys):
 
     torch.testing.assert_close(list(loader(True)), list(loader(False)), atol=1.01 / 255, rtol=0)
     loader(True).explain()
-    assert "fused: JPEG decoding" in capsys.readouterr().out
+    assert "decode what is needed of the JPEG" in capsys.readouterr().out
 
 
 def test_the_expander_yields_only_files(tmp_path):

@@ -20,7 +20,7 @@ def test_every_part_is_timed_for_every_worker_count(tmp_path, capsys):
     for row in report["samples_per_second"]:
         assert all(row[name] > 0 for name in ("read", "decode", "transport", "whole", "webdataset"))
     assert report["settings"] == {"num_workers": 2}
-    assert "fused" in "".join(report["explain"]) and "Pillow" in report["machine"]["pillow"]
+    assert "kernel: decode" in "".join(report["explain"]) and "Pillow" in report["machine"]["pillow"]
 
 
 def test_remote_arrays_of_unequal_shapes_are_timed(faulty, capsys):

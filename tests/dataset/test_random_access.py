@@ -17,8 +17,7 @@ from torchvision import transforms
 
 import fastshard
 from fastshard import DataLoader, DecodingError, ShardDataset, ShardError
-from fastshard.pool import collate
-from fastshard.vision.fusion import FusedTransform
+from fastshard.vision import picture
 
 TRANSFORM = transforms.Compose([transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor()])
 
@@ -129,23 +128,20 @@ WRAPPERS = {
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_fusing_follows_the_loader_and_matches_torchvision(images, wrapper, fuse, monkeypatch):
     expected = torch.stack([image for image, _ in staged(webdataset.WebDataset(images, shardshuffle=False))])
-    kernel, in_place = [], []
-    from_jpeg, holding = FusedTransform.from_jpeg, collate._Block.holding
-    monkeypatch.setattr(FusedTransform, "from_jpeg", lambda *args: kernel.append(1) or from_jpeg(*args))
-    monkeypatch.setattr(collate._Block, "holding", lambda *args: in_place.append(holding(*args)) or in_place[-1])
+    kernel, open_jpeg = [], picture.open_jpeg
+    monkeypatch.setattr(picture, "open_jpeg", lambda *args: kernel.append(1) or open_jpeg(*args))
     batches = list(DataLoader(WRAPPERS[wrapper](staged(ShardDataset(images))), batch_size=5, fuse=fuse))
     pixels, labels = map(torch.cat, zip(*batches))
     assert labels.tolist() == list(range(12))
     assert (pixels - expected).abs().max() <= (1.01 / 255 if fuse else 0)
     assert len(kernel) == 12 * fuse
-    assert sum(batch is not None for batch in in_place) == (3 if fuse and wrapper != "opaque" else 0)
 
 
 def test_explain_shows_the_fusing(images, capsys):
     for fuse in (True, False):
         DataLoader(Subset(staged(ShardDataset(images)), [0]), batch_size=2, fuse=fuse).explain()
         text = capsys.readouterr().out
-        assert "12 samples" in text and ("leaves jpg to the image kernel" in text) == fuse
+        assert "12 samples" in text and ("kernel: decode" in text) == fuse
 
 
 @pytest.mark.parametrize("loader", [DataLoader, torch.utils.data.DataLoader])

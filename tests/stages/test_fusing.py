@@ -1,6 +1,7 @@
 """Fusing inside pipelines and image folders: the same batches as the transform run as written."""
 
 import io
+import re
 
 import pytest
 import torch
@@ -40,12 +41,12 @@ def assert_close(ours, theirs):
 
 @pytest.fixture
 def no_pillow_jpeg(monkeypatch):
-    def forbidden(self):
+    def forbidden(self, size):
         raise AssertionError("Pillow decoded a JPEG")
 
     from PIL.JpegImagePlugin import JpegImageFile
 
-    return lambda: monkeypatch.setattr(JpegImageFile, "_open", forbidden)
+    return lambda: monkeypatch.setattr(JpegImageFile, "load_read", forbidden)
 
 
 PIPELINES = {
@@ -54,6 +55,9 @@ PIPELINES = {
     "dict": lambda d: d.decode("pil").rename(image="jpg;png").map_dict(image=TRAIN).to_tuple("image cls"),
     "two views": lambda d: d.decode("pil").to_tuple("jpg;png", "jpg;png").map_tuple(TRAIN, TRAIN),
     "torch": lambda d: d.decode("torch").to_tuple("jpg;png").map_tuple(ON_TENSORS),
+    "inside a function": lambda d: d.decode("pil").rename(x="jpg;png").select(bool).map(lambda s: (TRAIN(s["x"]),)),
+    "own decoder": lambda d: d.to_tuple("jpg;png").map(lambda s: (TRAIN(Image.open(io.BytesIO(s[0])).convert("RGB")),)),
+    "with_epoch": lambda d: PIPELINES["tuple"](d).with_epoch(30),
     "dropping": lambda d: PIPELINES["tuple"](d).select(lambda sample: sample[1] % 4),
 }
 
@@ -69,6 +73,16 @@ def test_fused_batches_equal_unfused_ones_and_skip_pillow(photos, no_pillow_jpeg
     expected = epoch(False)
     no_pillow_jpeg()
     assert_close(epoch(True), expected)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [WebDataset, fastshard.ShardDataset])
+def test_our_datasets_skip_pillow_under_torchs_loader(photos, no_pillow_jpeg, kind, workers):
+    dataset = kind(photos).decode("pil").to_tuple("jpg;png").map(lambda sample: (T.Resize((9, 9))(sample[0]),))
+    dataset = dataset.map_tuple(T.ToTensor())
+    expected = list(DataLoader(dataset, 7, fuse=False))
+    no_pillow_jpeg()
+    assert_close(list(torch.utils.data.DataLoader(dataset, 7, num_workers=workers)), expected)
 
 
 def test_an_image_that_something_else_sees_is_decoded(photos):
@@ -106,20 +120,45 @@ def test_channels_last_reaches_the_batch(photos):
     assert torch.equal(images[2], transform(jpeg(2)))
 
 
-def test_explain_says_what_is_fused_and_how_to_fuse_the_rest(photos, capsys):
-    DataLoader(PIPELINES["tuple"](WebDataset(photos))).explain()
-    assert "fused: JPEG decoding, RandomResizedCrop, RandomHorizontalFlip, ToTensor" in capsys.readouterr().out
-    DataLoader(WebDataset(photos).decode("pil").map(lambda sample: TRAIN(sample["jpg"]))).explain()
-    assert "map_dict(jpg=transform)" in capsys.readouterr().out
-    DataLoader(PIPELINES["tuple"](WebDataset(photos)), fuse=False).explain()
-    assert "JPEG decoding" not in capsys.readouterr().out
+def explained(capsys, dataset, **options):
+    DataLoader(dataset, **options).explain()
+    return [re.sub(r": [\d,]+ \(\d+ calls?\)$", "", line) for line in capsys.readouterr().out.splitlines()]
 
 
-@pytest.mark.parametrize("spec", [[], ["pil"]])
-def test_explain_knows_when_a_transform_is_given_bytes(photos, capsys, spec):
-    dataset = WebDataset(photos).decode(*spec).select(bool).rename(image="jpg;png").to_tuple("image", "cls")
-    DataLoader(dataset.map_tuple(fastshard.ImageTransform(8))).explain()
-    assert ("decoded whole first" in capsys.readouterr().out) == bool(spec)
+def test_explain_reports_where_each_step_ran(photos, capsys):
+    steps = [T.RandomResizedCrop(32), T.RandomAdjustSharpness(2, p=1), T.RandomPerspective(p=1), T.ToTensor()]
+    transform = T.Compose([*steps, T.Normalize([0.5], [0.5])])
+    dataset = WebDataset(photos).select(lambda sample: "jpg" in sample).decode("pil")
+    lines = explained(capsys, dataset.map(lambda sample: transform(sample["jpg"])))
+    start = lines.index("          fused: RandomResizedCrop")
+    assert [line[10:] for line in lines[start + 1 : start + 9]] == [
+        "RandomAdjustSharpness",
+        "    kernel: decode what is needed of the JPEG, resize",
+        "    kernel: 3 x 3 filter",
+        "    kernel: blend",
+        "RandomPerspective",
+        "    Pillow takes the pixels, for a call that has no kernel",
+        "fused: ToTensor, Normalize",
+        "    kernel: read pixels",
+    ]
+    assert not any("kernel" in line for line in explained(capsys, PIPELINES["tuple"](WebDataset(photos)), fuse=False))
+
+
+def test_explain_shows_whether_scaled_decoding_acts(photos, capsys):
+    for first, acts in ([], True), ([T.RandomInvert(1)], False):
+        transform = T.Compose([*first, fastshard.ScaledDecoding(), T.Resize(8), T.ToTensor()])
+        lines = explained(capsys, WebDataset(photos).decode("pil").to_tuple("jpg;png").map_tuple(transform))
+        assert any("JPEG with ScaledDecoding" in line for line in lines) == acts
+
+
+def test_explain_leaves_the_dataset_and_the_generator_as_they_were(photos, capsys):
+    dataset = PIPELINES["tuple"](WebDataset(photos).map(lambda sample: seen.append(1) or sample))
+    seen, state = [], torch.get_rng_state()
+    lines = explained(capsys, dataset)
+    assert any("kernel" in line for line in lines)
+    assert not seen
+    assert torch.equal(state, torch.get_rng_state())
+    assert any("ZeroDivisionError" in line for line in explained(capsys, WebDataset(photos).map(lambda _: 1 / 0)))
 
 
 @pytest.fixture(scope="module")

@@ -13,13 +13,14 @@ from vision_reference import decode, encode, picture, seeded
 
 from fastshard import DataLoader, ImageTransform, WebDataset
 from fastshard.vision import fusion
+from fastshard.vision.opening import decode_later
 
 JPEG = encode(picture(120, 90))
 CHANGES = {
     "size": lambda t: setattr(t.transforms[0], "size", (32, 20)),
     "list in place": lambda t: t.transforms[0].scale.__setitem__(1, 0.2),
     "probability": lambda t: setattr(t.transforms[1].transforms[0], "p", 1.0),
-    "not fusable": lambda t: setattr(t.transforms[0], "interpolation", v1.InterpolationMode.NEAREST),
+    "not fusable": lambda t: setattr(t.transforms[0], "interpolation", v1.InterpolationMode.BOX),
     "mean in place": lambda t: t.transforms[3].mean.__setitem__(0, 0.9),
     "std in place": lambda t: t.transforms[3].std.__setitem__(0, 0.9),
     "mean replaced": lambda t: setattr(t.transforms[3], "mean", torch.zeros(3)),
@@ -38,8 +39,7 @@ def augmentation(T):
 
 
 def as_the_loader_does(fused):
-    image = fused.from_jpeg(JPEG, "pil")
-    return fused(decode(JPEG, "pil")) if image is None else image
+    return fused(decode_later(JPEG))
 
 
 @pytest.mark.parametrize("call", [as_the_loader_does, lambda fused: fused(decode(JPEG, "pil"))], ids=["jpeg", "pil"])

@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 from vision_reference import seeded
 
 from fastshard.vision._draws import Draws, NativeDraws, native_draws_match_torch
-from fastshard.vision._geometry import RandomResizedCrop, lay_out
+from fastshard.vision._geometry import Geometry, RandomResizedCrop, lay_out
 from fastshard.vision.fusion import fuse_transform
 
 
@@ -51,6 +51,6 @@ def test_sizes_near_a_rounding_tie_are_torchs():
     image = torch.empty(1, 1, 1).expand(3, side, side)
     for seed in range(200):
         box, expected_state = seeded(seed, v1.RandomResizedCrop.get_params, image, scale, ratio)
-        geometry, state = seeded(seed, lay_out, (RandomResizedCrop((4, 4), scale, ratio),), side, side)
+        geometry, state = seeded(seed, lay_out, (RandomResizedCrop((4, 4), scale, ratio),), Geometry(side, side))
         assert torch.equal(state, expected_state)
         assert geometry.resized_box == box

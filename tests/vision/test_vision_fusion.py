@@ -8,9 +8,9 @@ import pytest
 import torch
 from torchvision import transforms as v1, tv_tensors
 from torchvision.transforms import v2
-from vision_reference import MEAN, SPECS, STD, Slot, check_call, check_jpeg, decode, encode, picture, seeded
+from vision_reference import MEAN, SPECS, STD, check_call, check_jpeg, decode, encode, picture, seeded
 
-from fastshard.vision.fusion import explain_transform, fuse_transform
+from fastshard.vision.fusion import fuse_transform
 
 JPEG = encode(picture(120, 90))
 NORMALIZED_NOISE = 0.1
@@ -64,7 +64,7 @@ def test_pipelines_give_the_same_result_or_error_for_every_input(name):
     transform = PIPELINES[name]
     for seed, image in enumerate(INPUTS.values()):
         check_call(transform, image, seed, NORMALIZED_NOISE)
-    for spec in filter(fuse_transform(transform).takes_jpeg, SPECS):
+    for spec in ["pil", *filter(fuse_transform(transform).takes_jpeg, SPECS)]:
         check_jpeg(transform, JPEG, spec, levels=NORMALIZED_NOISE)
 
 
@@ -120,57 +120,13 @@ def test_a_transform_that_was_changed_is_honoured_when_fused_again():
 
 def test_jpeg_is_taken_for_the_specs_that_the_first_step_accepts():
     fused = fuse_transform(TRAINING)
-    assert all(map(fused.takes_jpeg, ["pil", "pilrgb", "torch", "torchrgb", "torchrgb8"]))
+    assert all(map(fused.takes_jpeg, ["torch", "torchrgb", "torchrgb8"]))
     assert not any(map(fused.takes_jpeg, ["pill", "pilrgba", "rgb8", "torchl"]))
     assert fused.from_jpeg(JPEG, "pill") is None
-    assert not fuse_transform(v1.Compose([v1.RandAugment(), v1.ToTensor()])).takes_jpeg("pil")
-
-
-@pytest.mark.parametrize("name, lends", [("training", 1), ("RandAugment", 1), ("v2", 1), ("RandomErasing", 0)])
-def test_only_the_final_tensor_is_written_to_lent_memory(name, lends):
-    fused = fuse_transform(PIPELINES[name])
-    for call in (lambda slot: fused.from_jpeg(JPEG, "pil", slot), lambda slot: fused(INPUTS["pil"], slot)):
-        slot = Slot()
-        result = seeded(0, call, slot)[0]
-        assert [tensor.data_ptr() for tensor in slot.lent] == [result.data_ptr()] * lends
-        assert torch.equal(result, seeded(0, call, lambda *_: None)[0])
-
-
-@pytest.mark.parametrize(
-    "wrong", [torch.empty(3, 48, 47), torch.empty(3, 48, 48).half(), torch.empty(3, 48, 96)[..., ::2]]
-)
-def test_lent_memory_of_the_wrong_kind_is_refused(wrong):
-    with pytest.raises(ValueError, match="allocate must return"):
-        fuse_transform(TRAINING)(INPUTS["pil"], lambda *_: wrong)
+    assert not fuse_transform(v1.Compose([v1.RandAugment(), v1.ToTensor()])).takes_jpeg("torch")
 
 
 def test_a_fused_transform_can_be_pickled_after_use():
     fused = fuse_transform(TRAINING)
     expected = seeded(0, fused, INPUTS["pil"])[0]
     assert torch.equal(seeded(0, pickle.loads(pickle.dumps(fused)), INPUTS["pil"])[0], expected)
-
-
-def test_explain_names_the_runs_and_the_steps_between_them():
-    assert explain_transform(PIPELINES["RandAugment"], "pil") == [
-        "fused: JPEG decoding, RandomResizedCrop",
-        "as written: RandAugment (the kernel has no such step)",
-        "fused: ToTensor, Normalize",
-    ]
-    assert explain_transform(TRAINING, None) == ["fused: RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize"]
-
-
-@pytest.mark.parametrize(
-    "transform, spec, advice",
-    [
-        (lambda image: image, "pil", "Compose"),
-        (Subclass(20), "pil", "use Resize itself"),
-        (v2.Resize(20, antialias=False), "torch", "antialias=True"),
-        (v2.Resize(20, "nearest"), "pil", "'bilinear' or 'bicubic'"),
-        (PIPELINES["reflecting"], "pil", "padding_mode='constant'"),
-        (TRAINING, "rgb8", "'pil'"),
-    ],
-)
-def test_explain_gives_the_rewrite_that_would_fuse(transform, spec, advice):
-    line = explain_transform(transform, spec)[0]
-    assert line.startswith("as written")
-    assert advice in line

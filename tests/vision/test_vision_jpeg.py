@@ -9,9 +9,7 @@ import pytest
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
-from vision_reference import assert_same, check_call, check_jpeg, decode, encode, picture, seeded
-
-from fastshard.vision.fusion import fuse_transform
+from vision_reference import assert_same, check_call, check_jpeg, decode, encode, from_jpeg, picture, seeded
 
 AUGMENT = v1.Compose([v1.RandomResizedCrop(32), v1.RandomHorizontalFlip(), v1.ToTensor()])
 FLAVOURS = {
@@ -27,7 +25,7 @@ FLAVOURS = {
 
 
 def assert_declined(data, transform=AUGMENT):
-    result, state = seeded(5, fuse_transform(transform).from_jpeg, data, "pil")
+    result, state = seeded(5, from_jpeg, transform, data)
     assert result is None
     assert torch.equal(state, seeded(5, lambda: None)[1])
 
@@ -111,12 +109,12 @@ def test_pillows_limit_on_pixels_is_honoured(monkeypatch):
 def test_a_damaged_file_is_declined_or_decoded_as_pillow_decodes_it(options, monkeypatch):
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 1 << 20)
     intact = encode(picture(70, 60), **options)
-    fused, random = fuse_transform(AUGMENT), np.random.default_rng(0)
+    random = np.random.default_rng(0)
     for seed in range(300):
         data = bytearray(intact)
         start = random.integers(700 if seed % 2 else len(data))
         data[start : start + random.integers(3)] = random.choice([0, 255, random.integers(256)], 2).astype("u1").data
-        result, state = seeded(seed, fused.from_jpeg, bytes(data), "pil")
+        result, state = seeded(seed, from_jpeg, AUGMENT, bytes(data))
         expected, expected_state = seeded(seed, lambda: None)
         if result is not None:
             expected, expected_state = seeded(seed, AUGMENT, decode(data, "pil"))

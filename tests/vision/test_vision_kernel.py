@@ -2,6 +2,7 @@
 
 import math
 
+import PIL.Image
 import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings, strategies as st
@@ -21,7 +22,7 @@ from vision_reference import (
     seeded,
 )
 
-from fastshard.vision import run
+from fastshard.vision import kernels
 from fastshard.vision.fusion import fuse_transform
 from fastshard.vision.transform import ImageTransform
 
@@ -29,9 +30,9 @@ FILTERS = [v1.InterpolationMode.BILINEAR, v1.InterpolationMode.BICUBIC]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
-@pytest.fixture(autouse=True, params=run.instruction_sets())
+@pytest.fixture(autouse=True, params=kernels.instruction_sets())
 def instruction_set(request, monkeypatch):
-    monkeypatch.setattr(run, "resample", run.load_resampler(request.param))
+    monkeypatch.setattr(kernels, "resample", kernels.load("resample", request.param))
 
 
 def levels_for(api, spec):
@@ -111,7 +112,7 @@ def test_each_output_format_fills_lent_memory_and_nothing_else(width, dtype, cha
     transform = ImageTransform((19, width), dtype=dtype, **options)
     for offset in (0, 1, 13):
         slot = Slot(offset)
-        result = transform(image, slot)
+        result = slot.lend_to(transform, image)
         assert result is slot.lent[0]
         assert slot.guards_are_intact()
         torch.testing.assert_close(result, expected)
@@ -126,7 +127,7 @@ def test_narrow_floats_round_as_torch_does(dtype):
     values = torch.randn(3, 40, 50) * 10 ** torch.empty(3, 40, 50).uniform_(-9, 6)
     values[0, 0, : len(special)] = special
     values.view(torch.int32)[1, 0, :2] = torch.tensor([2**31 - 1, -1])  # NaNs that rounding could carry to zero
-    result = fuse_transform(v2.Compose([v2.Normalize([0], [1]), v2.ToDtype(dtype)]))(values, Slot())
+    result = Slot().lend_to(fuse_transform(v2.Compose([v2.Normalize([0], [1]), v2.ToDtype(dtype)])), values)
     torch.testing.assert_close(result, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -137,3 +138,10 @@ def test_tensors_of_any_strides_are_read(dtype):
     transform = v2.Compose([v2.RandomResizedCrop(40), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
     for image in (interleaved, planar[:, 3::2, 1::3], planar.transpose(1, 2), planar[:1].expand(3, -1, -1)):
         check_call(transform, image)
+
+
+def test_to_tensor_gives_torchvisions_very_floats():
+    image = PIL.Image.linear_gradient("L").convert("RGB")
+    fused = fuse_transform(v1.ToTensor())
+    assert torch.equal(fused(image), v1.ToTensor()(image))
+    assert torch.equal(Slot().lend_to(fused, image), v1.ToTensor()(image))

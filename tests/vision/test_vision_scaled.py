@@ -10,10 +10,9 @@ from shardlib import make_shards
 from torchvision import transforms as v1, tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
-from vision_reference import assert_same, check_call, check_jpeg, decode, encode, picture, seeded
+from vision_reference import assert_same, check_call, check_jpeg, decode, encode, from_jpeg, picture, seeded
 
 from fastshard import DataLoader, ImageTransform, ScaledDecoding, ShardDataset, WebDataset
-from fastshard.vision.fusion import explain_transform, fuse_transform
 
 FLAVOURS = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}]
 JPEG = encode(picture(403, 301))
@@ -29,7 +28,7 @@ def blocky(data, factor):
 
 def check_scaled(steps, data, factor, seed=0):
     expected, expected_state = seeded(seed, v2.Compose(steps), blocky(data, factor))
-    actual, state = seeded(seed, fuse_transform(v2.Compose([ScaledDecoding(), *steps])).from_jpeg, data, "pil")
+    actual, state = seeded(seed, from_jpeg, v2.Compose([ScaledDecoding(), *steps]), data)
     assert_same(actual, expected)
     assert torch.equal(state, expected_state)
 
@@ -62,7 +61,7 @@ def test_rare_subsamplings_are_decoded_in_full():
 
 
 def test_a_truncated_file_is_declined():
-    assert fuse_transform(v2.Compose([ScaledDecoding(), v2.Resize(9)])).from_jpeg(JPEG[:-99], "pil") is None
+    assert from_jpeg(v2.Compose([ScaledDecoding(), v2.Resize(9)]), JPEG[:-99]) is None
 
 
 def test_the_step_does_nothing_to_decoded_images():
@@ -71,12 +70,6 @@ def test_the_step_does_nothing_to_decoded_images():
     same_image, same_mask = v2.Compose([ScaledDecoding()])(image, mask)
     assert same_image is image
     assert same_mask is mask
-
-
-def test_explain_says_when_the_step_does_nothing():
-    useful, late = [ScaledDecoding(), v1.Resize(20)], [v1.RandAugment(), ScaledDecoding(), v1.Resize(20)]
-    assert explain_transform(v1.Compose(useful), "pil") == ["fused: JPEG decoding, ScaledDecoding, Resize"]
-    assert "does nothing" in explain_transform(v1.Compose(late), "pil")[-1]
 
 
 @pytest.mark.parametrize("scaled", [False, True])

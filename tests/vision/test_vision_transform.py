@@ -10,10 +10,10 @@ import PIL.Image
 import pytest
 import torch
 from torchvision import transforms as v1
-from vision_reference import MEAN, SPECS, STD, Slot, assert_same, decode, encode, picture, seeded
+from vision_reference import MEAN, SPECS, STD, Slot, assert_same, decode, encode, from_jpeg, picture, seeded
 
 from fastshard.vision import transform as module
-from fastshard.vision.fusion import explain_transform, fuse_transform
+from fastshard.vision.fusion import fuse_transform
 from fastshard.vision.transform import ImageTransform
 
 JPEG = encode(picture(120, 90))
@@ -104,7 +104,7 @@ def test_bad_input_is_named(image, error, message):
         ({"crop": "random_resized", "scale": (1, 0.5)}, "scale must be"),
         ({"crop": "random_resized", "ratio": (0, 1)}, "ratio must be"),
         ({"hflip": 2}, "hflip must be"),
-        ({"interpolation": "nearest"}, "interpolation must be"),
+        ({"interpolation": "box"}, "interpolation must be"),
         ({"mean": (1, 2)}, "mean must be"),
         ({"std": 0}, "std must not be zero"),
         ({"mean": 0.5, "dtype": torch.uint8}, "floating-point"),
@@ -124,11 +124,10 @@ def test_it_survives_pickling():
 def test_the_pipeline_can_lend_it_memory_for_bytes_and_for_images():
     fused, expected = fuse_transform(AUGMENT), seeded(0, AUGMENT, JPEG)[0]
     image = decode(JPEG, "pil")
-    for call in [(fused.from_jpeg, JPEG, "pil"), (fused.from_jpeg, JPEG, "rgb8"), (fused, JPEG), (fused, image)]:
+    for call in [(from_jpeg, AUGMENT, JPEG), (fused.from_jpeg, JPEG, "rgb8"), (fused, JPEG), (fused, image)]:
         slot = Slot()
-        assert seeded(0, *call, slot)[0] is slot.lent[0]
+        assert seeded(0, slot.lend_to, *call)[0] is slot.lent[0]
         assert torch.equal(slot.lent[0], expected)
-    assert explain_transform(AUGMENT, "pil") == ["fused: JPEG decoding, ImageTransform"]
 
 
 def test_it_does_not_import_torchvision():
