@@ -1,4 +1,4 @@
-"""The global generators of torch, numpy and `random`."""
+"""The global generators of torch, numpy and `random`, which albumentations is made to use too."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from torch.utils.data._utils.worker import _generate_state
 
+from fastshard.integrations.albumentations import share_generators, unshare_generators
+
 
 def seed_worker(base_seed: int, worker: int) -> None:
     """Seeds as torch seeds its workers."""
     random.seed(base_seed + worker)
     torch.manual_seed(base_seed + worker)
     np.random.seed(_generate_state(base_seed, worker))
+    share_generators()
 
 
 def reseed(seed: int) -> None:
@@ -49,7 +52,7 @@ class OwnGenerators:
     def __enter__(self) -> None:
         self.active = self._any_thread or threading.current_thread() is threading.main_thread()
         if self.active:
-            self._outside = _capture()
+            self._outside, self._shared = _capture(), share_generators()
             if self._inside is not None:
                 _restore(self._inside)
 
@@ -62,3 +65,4 @@ class OwnGenerators:
         if self.active:
             self._inside = _capture() if self._goes_on else None
             _restore(self._outside)
+            unshare_generators(self._shared)
