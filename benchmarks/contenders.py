@@ -31,6 +31,7 @@ class Peer:
 
 FLOOR = "floor"  # shown beside the peers, but no rival
 LOOSE, OWN_FORMAT = "reads loose files, not tars", "needs its own file format"
+OWN_STEPS = "the same recipe in its own operators, whose pixels are not Pillow's"
 THREADS = "a pool of threads in the training process"
 PEERS = {
     "webdataset-pillow": Peer("webdataset"),
@@ -39,9 +40,10 @@ PEERS = {
     "dali": Peer(
         "dali",
         "dali",
-        notes={"shuffled_text": ["leaves text undecoded, as padded bytes"]},
+        notes={"shuffled_text": ["leaves text undecoded, as padded bytes"], "recipe": [OWN_STEPS]},
         first_field={"shuffled_text": r"torch\.uint8\[\d+\]"},
     ),
+    "albumentations": Peer("albumentations", "albumentations", loose_files=True, notes={"recipe": [LOOSE, OWN_STEPS]}),
     "ffcv": Peer(
         "ffcv",
         "ffcv",

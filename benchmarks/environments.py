@@ -11,7 +11,9 @@ from benchmarks.contenders import PEERS
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastshard-benchmarks")
 READY = "installed"  # the file that marks a finished environment
 # Turns off version checks and telemetry.
-OFFLINE = {"LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+OFFLINE = dict.fromkeys(
+    ("LITDATA_DISABLE_VERSION_CHECK", "NO_ALBUMENTATIONS_UPDATE", "HF_HUB_OFFLINE", "DO_NOT_TRACK"), "1"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ RECIPES = {
         ],
         "import ffcv",
     ),
+    "albumentations": Recipe(["albumentations"], "import albumentations"),
     "spdl": Recipe(["spdl"], "import spdl.io, spdl.pipeline"),
     "litdata": Recipe(["litdata"], "import litdata"),
     "torchdata": Recipe(["torchdata"], "import torchdata.nodes"),

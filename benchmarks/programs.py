@@ -64,6 +64,12 @@ def timm(lib: Library, job: Job) -> Iterable:
     return torch.utils.data.DataLoader(dataset, batch_size=64, num_workers=job.workers)
 
 
+def recipe(lib: Library, job: Job, name: str, **options: object) -> Iterable:
+    from benchmarks import recipes
+
+    return getattr(recipes, name)(lib, job, **options)
+
+
 def raw(lib: Library, job: Job) -> Iterable:
     return lib.WebDataset(_shards(job), shardshuffle=False)
 

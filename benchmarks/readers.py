@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
 import torch
@@ -23,7 +23,13 @@ def tokenize(text: str) -> torch.Tensor:
 
 
 def open_clip_loader(
-    shards: list[str], samples: int, batch_size: int, workers: int, transform: object, train: bool
+    shards: list[str],
+    samples: int,
+    batch_size: int,
+    workers: int,
+    transform: object,
+    train: bool,
+    tokenizer: Callable = tokenize,
 ) -> Iterable:
     from open_clip_train.data import get_wds_dataset
 
@@ -40,7 +46,7 @@ def open_clip_loader(
         seed=0,
     )
     traits = SimpleNamespace(naflex_text_in_token_budget=False, variable_text=False)
-    return get_wds_dataset(args, transform, train, tokenizer=tokenize, model_traits=traits).dataloader
+    return get_wds_dataset(args, transform, train, tokenizer=tokenizer, model_traits=traits).dataloader
 
 
 def timm_dataset(shards: list[str], samples: int, batch_size: int, transform: object, train: bool) -> Iterable:

@@ -50,9 +50,32 @@ class Workload:
 
 ORIGINALS, SMALL = Corpus("originals"), Corpus("160px")
 TORCH = ("torch",)
+TRAINING_PEERS = tuple(name for name in PEERS if name != "albumentations")
 FASTEST_PEERS = "dali", "ffcv", "torchdata"
 TEXT_PEERS = "webdataset-pillow", "dali", "spdl", "litdata"
 TENSOR_PEERS = "torch-dataloader", "spdl", "torchdata"
+
+
+def _recipe(
+    name: str, summary: str, samples: int, targets: tuple[float, float], peers: tuple[str, ...] = (), **options: Any
+) -> list[Workload]:
+    """A function of `recipes` on both sizes of photograph. It reads loose files if its peer is torch's loader."""
+    options = {"name": options.pop("function", name).replace("-", "_"), **options}
+    layout: Any = "folders" if peers == TORCH else "shards"
+    return [
+        Workload(
+            f"{name}-{content}",
+            f"{summary}; {content}",
+            "recipe",
+            count,
+            target,
+            Corpus(content, layout),
+            options,
+            peers=peers or ("webdataset",),
+        )
+        for content, count, target in zip(("originals", "160px"), (samples, 2 * samples), targets)
+    ]
+
 
 # fmt: off
 GROUPS = {
@@ -95,6 +118,33 @@ GROUPS = {
         Workload("open-clip", "open_clip's training reader, 160 px", "open_clip", 8192, NEVER_SLOWER, SMALL),
         Workload("timm", "timm's training reader under torch's DataLoader, 160 px", "timm", 8192, NEVER_SLOWER, SMALL),
     ],
+    "recipes": [
+        *_recipe("hand-written", "a Dataset that calls Image.open, then self.transform", 4096, (2.8, 6), TORCH),
+        *_recipe("weights", "ResNet50_Weights.DEFAULT.transforms() on an ImageFolder", 4096, (2.8, 6), TORCH),
+        *_recipe("reference", "torchvision's training preset, with mixup in collate_fn", 4096, (2.6, 4.5), TORCH),
+        *_recipe("timm-transform", "timm's create_transform with RandAugment and erasing", 4096, (2.4, 4)),
+        *_recipe("timm-loader", "timm's create_loader", 4096, (2.4, 4), TORCH),
+        *_recipe("timm-bytes", "the same with fast_collate", 4096, (2.4, 4), TORCH, function="timm_loader", fast=True),
+        *_recipe("timm-reader", "timm's shard reader and RandAugment", 4096, (2.4, 4)),
+        *_recipe("timm-torch", "the same with torch's loader on both sides", 4096, (NEVER_SLOWER, NEVER_SLOWER),
+                 function="timm_reader", torch_loader=True),
+        *_recipe("moco", "MoCo v2: two views, Pillow's blur", 1024, (4.5, 5), function="views", method="moco"),
+        *_recipe("simclr", "SimCLR: two views, torchvision's blur", 512, (4.5, 5), function="views", method="simclr"),
+        *_recipe("dino", "DINO: two large views and eight small", 512, (4.5, 5), function="views", method="dino"),
+        *_recipe("clip", "open_clip's reader, transform and tokenizer", 4096, (3, 5)),
+        *_recipe("diffusers", "resize, crop and to_tensor inside .map(fn), at 512 px", 1024, (4, 6)),
+        *_recipe("lanczos", "the same with LANCZOS", 1024, (4, 6), function="diffusers", interpolation="lanczos"),
+        *_recipe("buckets", "Pillow's own resize and crop to the nearest of five shapes", 1024, (4, 6)),
+        *_recipe("mask", "v2 transforms on an image and its mask", 4096, (3, 4), function="annotated", kind="mask"),
+        *_recipe("boxes", "v2 transforms on an image and its boxes", 4096, (3, 4), function="annotated", kind="boxes"),
+        *_recipe("processor", "Hugging Face's CLIPImageProcessor on each sample", 2048, (2, 3)),
+        *[Workload(name, f"torchvision's {title}, batches of 128", "recipe", 50_000, 4, options={"name": name},
+                   peers=TORCH) for name, title in (("cifar", "CIFAR-10 with a padded crop"), ("mnist", "MNIST"))],
+        *_recipe("peers-randaugment", "RandAugment, against those who bring their own", 4096, (2, 2),
+                 ("dali", "albumentations"), function="timm_transform"),
+        *_recipe("peers-views", "MoCo's two views, against the same", 2048, (2, 2), ("dali", "albumentations"),
+                 function="views", method="moco"),
+    ],
     "packing": [
         Workload("pack", "class folders of 110 KB JPEGs into shards, against a ShardWriter loop", "pack", 20_000, 2,
                  Corpus("originals", "folders")),
@@ -110,8 +160,8 @@ GROUPS = {
                  2.6, ORIGINALS, peers=FASTEST_PEERS, seconds=3, timed="first",
                  shorter=dict.fromkeys(FASTEST_PEERS, 2560)),
         Workload("peers-originals", "training transform, ImageNet-sized JPEGs, later epochs", "training", 5120, 3.5,
-                 ORIGINALS, peers=tuple(PEERS), seconds=3, timed="later", shorter=dict.fromkeys(PEERS, 2560)),
-        Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 3, SMALL, peers=tuple(PEERS),
+                 ORIGINALS, peers=TRAINING_PEERS, seconds=3, timed="later", shorter=dict.fromkeys(PEERS, 2560)),
+        Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 3, SMALL, peers=TRAINING_PEERS,
                  seconds=3, shorter={name: 5120 for name in PEERS if name not in ("ffcv", "floor")}),
         Workload("peers-text", "text and labels, shuffled batches of 256", "shuffled_text", 262_144, 2, Corpus("text"),
                  peers=TEXT_PEERS, seconds=3, shorter={"webdataset-pillow": 65_536}),
