@@ -6,19 +6,19 @@ Each worker writes to its own region of one file. A parcel stays until the paren
 from __future__ import annotations
 
 import io
+import itertools
+import mmap
 import os
 import pickle
 import weakref
 from multiprocessing import reduction
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from fastshard.pool.pickling import ResultPickler
 from fastshard.pool.unnamed import memory_file
 from fastshard.shards._space import Space
 
-_REGION = 1 << 38
+_REGION, _LEAST_MAPPED = 1 << 38, 1 << 26
 _IN_BAND = 16 << 10  # a smaller buffer is cheaper to copy twice than to write on its own
 
 
@@ -41,7 +41,8 @@ class Shelf(Protocol):
     def put(self, content: Any) -> Any:
         """Returns an address. It raises `pickle.PicklingError` for what cannot be put away."""
 
-    def get(self, address: Any) -> Any: ...
+    def get(self, address: Any, borrow: bool) -> Any:
+        """With `borrow`, large buffers still lie on the shelf, and must not outlive the task."""
 
 
 class OwnShelf:
@@ -50,20 +51,34 @@ class OwnShelf:
     def put(self, content: Any) -> Any:
         return content
 
-    get = put
+    def get(self, address: Any, borrow: bool) -> Any:
+        return address
 
 
 class ShelfFile:
-    def __init__(self, fd: int | None = None) -> None:
-        self.fd = memory_file("fastshard-parcels", 0) if fd is None else fd
+    """It is sparse, and a process maps only as much of a region as it has needed."""
+
+    def __init__(self, workers: int, fd: int | None = None) -> None:
+        self.fd = memory_file("fastshard-parcels", workers * _REGION) if fd is None else fd
+        self._mapped: dict[int, memoryview] = {}
         weakref.finalize(self, os.close, self.fd).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, (reduction.DupFd(self.fd),)
 
+    def view(self, worker: int, start: int, size: int) -> memoryview:
+        if len(self._mapped.get(worker, b"")) < start + size:
+            length = max(_LEAST_MAPPED, 1 << (start + size).bit_length())
+            self._mapped[worker] = memoryview(mmap.mmap(self.fd, min(length, _REGION), offset=worker * _REGION))
+        return self._mapped[worker][start : start + size]
+
 
 def _inherited(descriptor: Any) -> ShelfFile:
-    return ShelfFile(descriptor.detach())
+    return ShelfFile(0, descriptor.detach())
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 64) * 64
 
 
 class SharedShelf:
@@ -86,23 +101,21 @@ class SharedShelf:
             raise pickle.PicklingError(error) from error
         pieces = [stream.getbuffer(), *buffers]
         sizes = tuple(piece.nbytes for piece in pieces)
-        if (start := self._space.take(sum(sizes))) is None:
+        if (start := self._space.take(sum(map(_aligned, sizes)))) is None:
             raise MemoryError(f"the samples that wait for their batches take more than {_REGION >> 30} GiB")
-        offset = self._worker * _REGION + start
-        for piece in pieces:
-            while piece.nbytes:
-                written = os.pwrite(self._file.fd, piece, offset)
-                piece, offset = piece[written:], offset + written
-        return Address(self._worker, start, sizes)
+        address = Address(self._worker, start, sizes)
+        for place, piece in zip(self._places(address), pieces):
+            place[:] = piece
+        return address
 
-    def get(self, address: Address) -> Any:
-        offset, pieces = address.worker * _REGION + address.offset, []
-        for size in address.sizes:
-            pieces.append(rest := np.empty(size, np.uint8).data)
-            while rest.nbytes:
-                read = os.preadv(self._file.fd, [rest], offset)
-                rest, offset = rest[read:], offset + read
-        return pickle.loads(pieces[0], buffers=pieces[1:])
+    def _places(self, address: Address) -> list[memoryview]:
+        starts = list(itertools.accumulate(map(_aligned, address.sizes), initial=0))
+        whole = self._file.view(address.worker, address.offset, starts[-1])
+        return [whole[start : start + size] for start, size in zip(starts, address.sizes)]
+
+    def get(self, address: Address, borrow: bool) -> Any:
+        stream, *buffers = self._places(address)
+        return pickle.loads(stream, buffers=buffers if borrow else map(bytearray, buffers))
 
     def free(self, address: Address) -> None:
-        self._space.give_back(address.offset, sum(address.sizes))
+        self._space.give_back(address.offset, sum(map(_aligned, address.sizes)))

@@ -27,7 +27,7 @@ from fastshard.shards.spool import Spool
 from fastshard.stages import handlers
 from fastshard.stages.trace import Counts
 
-PERIOD = 32  # of the chunks of a shuffled pipeline, one in so many is periodic; see `regrouping`
+PERIOD = 64  # of the chunks of a shuffled pipeline, one in so many is periodic; see `regrouping`
 
 
 class _Watch:
@@ -155,13 +155,14 @@ class _Chunks:
         return entry._replace(after=after, task=task, leases=[lease for lease, _, _ in taken])
 
     def entries(self, start: Cut, watch: _Watch) -> Iterator[Entry]:
-        chunking, (position, first, _) = self._chunking, start
+        chunking, (position, first, _, narrow) = self._chunking, start
         cutter = Cutter(chunking.blocks(position, self._notes, self._walk), chunking.pass_flush > 0)
         feeds, period = self._feeds(start, watch.count), PERIOD if chunking.is_shuffled else 1
         seed, by_position, boundary = chunking.seed, chunking.plan.is_short, chunking.boundary
+        size = chunking.size * (1 if narrow else chunking.widening)
         for number in itertools.count(first):
             ahead = boundary.position - position if boundary else 0
-            rows = cutter.take(wanted := ahead if 0 < ahead < chunking.size else chunking.size)
+            rows = cutter.take(wanted := ahead if 0 < ahead < size else size)
             if not len(rows):
                 return
             flush, last = boundary[1:] if boundary and len(rows) == ahead else (0, False)
@@ -170,7 +171,7 @@ class _Chunks:
             task = Task(0, mix_seed(seed, position if by_position else number), rows.tobytes(), flush=flush)
             position += len(rows)
             flags = {"periodic": number % period == 0 or flush > 0, "flush": flush, "last": last}
-            entry = self._entry(cutter, rows, task, Cut(position, number + 1), watch, **flags)
+            entry = self._entry(cutter, rows, task, Cut(position, number + 1, (), narrow), watch, **flags)
             yield self._fill(entry, rows, feeds) if feeds else entry
 
 
@@ -189,8 +190,8 @@ class PlannedEpoch:
         count: Callable[..., None],
     ) -> None:
         depth = max(1, prefetch * executor.size)
-        if prefetch and chunking.is_large:
-            depth = executor.size + 1
+        if prefetch and (chunking.is_large or chunking.widening > 1):
+            depth = min(depth, executor.size + 1 if chunking.is_large else 2 * executor.size)
 
         def window(entries: Iterator[Entry], eager: bool, watch: _Watch) -> Window:
             return Window(entries, executor, depth, eager and prefetch > 0, watch.observe)

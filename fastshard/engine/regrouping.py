@@ -52,9 +52,9 @@ class Lease:
 
 
 class Window:
-    """Keeps up to `depth` entries' tasks running. Unless `eager`, it looks ahead only while it has a task to wait for.
+    """Keeps up to `depth` entries' tasks running. Unless `eager`, it looks only past tasks, not outcomes.
 
-    Looking ahead at a later level waits for the earlier ones, which would delay outcomes that are ready.
+    Looking ahead at a later level waits for the earlier ones, which would delay and pile up outcomes that are ready.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Window:
         self._entries: Iterator[Entry] | None = entries
         self._executor, self._eager, self._observe = executor, eager, observe
         self._queue: deque[tuple[Entry, Ticket | None]] = deque()
-        self._running = self._submitted = 0
+        self._submitted = 0
         self._at_last = False
         self._error: Exception | None = None
 
@@ -85,12 +85,13 @@ class Window:
             self._entries = None
             return
         self._queue.append((entry, self._submit(entry)))
-        self._running += entry.task is not None
         self._at_last = entry.last
 
     def top_up(self) -> None:
         queue = self._queue
-        while len(queue) < self.depth and self._entries and (self._eager or self._running) and not self._at_last:
+        while len(queue) < self.depth and self._entries and not self._at_last:
+            if not (self._eager or (queue and queue[-1][1] is not None)):
+                break
             self._pull()
 
     def _collect(self, ticket: Ticket) -> Outcome:
@@ -114,7 +115,6 @@ class Window:
         entry, ticket = self._queue.popleft()
         outcome = entry.outcome
         if ticket is not None:
-            self._running -= 1
             self._observe(outcome := self._collect(ticket))
         if entry.release is not None:
             entry.release()

@@ -102,6 +102,9 @@ class TaskRunner:
         for level, section in zip(self._levels, self._sections[1:]):
             section.draws = section.draws or (level.batcher is not None and level.batcher.runs_user_code)
         self._sections[-1].draws |= finish_draws
+        # Stacking copies, so samples that no code of the user's will see need not be copied off the shelf first.
+        last = self._levels[-1] if self._levels else None
+        self._borrows = bool(last and last.batcher and last.batcher.stacks and not last.stages and not finish_draws)
         source, self._parts = plan.source, []
         if isinstance(source, MixSource):
             first = None if head else following[0]
@@ -134,7 +137,8 @@ class TaskRunner:
             parcels += [Parcel(0, None, len(samples), self._shelf.put((samples, keys)))] if samples else []
             return iter(())
         if task.level:
-            items = self._through(task.level, [_Group(*self._unpacked(task.slices), task.seed)])
+            borrow = self._borrows and task.level == len(self._levels)
+            items = self._through(task.level, [_Group(*self._unpacked(task.slices, borrow), task.seed)])
         else:
             if self._sections[0].draws:
                 self._reseed(task.seed)
@@ -192,10 +196,10 @@ class TaskRunner:
                 groups += [_Group(*content, next(seeds))] * level.partial
         return groups
 
-    def _unpacked(self, slices: Sequence[tuple[Any, int, int]]) -> tuple[list[Any], list[Any]]:
+    def _unpacked(self, slices: Sequence[tuple[Any, int, int]], borrow: bool = False) -> tuple[list[Any], list[Any]]:
         samples, keys = [], []
         for address, start, stop in slices:
-            content = self._shelf.get(address)
+            content = self._shelf.get(address, borrow)
             samples += content[0][start:stop]
             keys += content[1][start:stop]
         return samples, keys
@@ -207,7 +211,7 @@ class TaskRunner:
         pattern, rows[:, SHARD] = np.divmod(rows[:, SHARD], 1 << PART_BITS)
         fed = with_keys(*self._unpacked(task.slices), self.trace)
         sources: list[Any] = [None] * len(self._parts)
-        for index in np.unique(pattern).tolist():
+        for index in sorted(set(order := pattern.tolist())):
             part, own = self._parts[index], rows[pattern == index]
             if part.is_fed:
                 items = with_keys(*self._gathered(itertools.islice(fed, len(own))), self.trace)
@@ -215,7 +219,7 @@ class TaskRunner:
                 errors = {at % (1 << PART_BITS): e for at, e in (task.errors or {}).items() if at >> PART_BITS == index}
                 items = self._read_part(part, own.tobytes(), errors)
             sources[index] = connect(items, part.rest.stages, task.seed)
-        return interleaved(sources, pattern.tolist(), self.trace)
+        return interleaved(sources, order, self.trace)
 
     def _read_part(self, part: _PartReader, references: bytes, errors: dict[int, Exception] | None) -> Iterator[Any]:
         if part.reader is not None:

@@ -93,7 +93,7 @@ class LoaderIterator(_BaseDataLoaderIter):
             membership(),
             functools.partial(_prepare_worker, work.dataset, self._shared_seed, init_fn),
             functools.partial(start_in_worker, starter.fetching),
-            ShelfFile() if work.kind is Kind.PLANNED else None,
+            ShelfFile(self._num_workers) if work.kind is Kind.PLANNED else None,
             starter.streams.spool if starter.streams else None,
         )
         started = perf_counter()

@@ -63,7 +63,7 @@ def _mark(state: Mapping[str, Any], work: Work) -> Mark:
     owed = {number: ends[number % len(ends)] for number in range(first, last + 1)}
     held = tuple(Held(number, 0, taken * (number == at), True) for number, (at, taken) in owed.items() if number >= at)
     epoch_start = state["epoch"] * (work.plan.order(Epoch(0, 0)).extent(work.plan.lane()) or 0)
-    start = Cut((0 if state["earlier_layouts"] else epoch_start) + first * size, first)
+    start = Cut((0 if state["earlier_layouts"] else epoch_start) + first * size, first, narrow=True)
     cursor = Pooled(start, first, last + 1, held, careful=True)
     for _ in split_into_levels(work.plan.all_stages)[1][1:]:
         cursor = Pooled(cursor)

@@ -9,11 +9,13 @@ class Cut(NamedTuple):
     """The next chunk: where it starts in the order, and its number.
 
     `feeds` has, for each part of a mix that filters, (part, where its current chunk starts, samples taken from that).
+    `narrow` chunks are not widened, as in an epoch that was begun under state format 1.
     """
 
     position: int
     number: int = 0
     feeds: tuple[tuple[int, int, int], ...] = ()
+    narrow: bool = False
 
 
 class Held(NamedTuple):
@@ -59,5 +61,5 @@ def earliest_cut(cursor: Cut | Pooled) -> Cut:
 
 def cursor_from(data: list[Any]) -> Cut | Pooled:
     if isinstance(data[0], int):
-        return Cut(data[0], data[1], tuple(map(tuple, data[2])))
+        return Cut(data[0], data[1], tuple(map(tuple, data[2])), data[3])
     return Pooled(cursor_from(data[0]), data[1], data[2], tuple(Held(*held) for held in data[3]), *data[4:])

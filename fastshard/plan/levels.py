@@ -31,7 +31,7 @@ class Level(NamedTuple):
         return self.batcher if isinstance(self.batcher, Bucketed) else None
 
 
-def _is_costly(stages: Sequence[Any]) -> bool:
+def is_costly(stages: Sequence[Any]) -> bool:
     return runs_user_code(stages) or any(isinstance(stage, Decode) and stage.shown for stage in stages)
 
 
@@ -44,7 +44,7 @@ def split_into_levels(stages: Sequence[Any]) -> tuple[tuple[Any, ...], list[Leve
         levels.append(Level(stages[start].window, batcher, tuple(stages[start + bool(batcher) : stop])))
     head = tuple(stages[: starts[0]] if starts else stages)
     cut = max((position for position, stage in enumerate(head, 1) if isinstance(stage, Select)), default=0)
-    if cut and levels and type(levels[0].batcher) is Batched and _is_costly(head[cut:]):
+    if cut and levels and type(levels[0].batcher) is Batched and is_costly(head[cut:]):
         # What a filter keeps is gathered while it is small, and then decoded straight into a full batch.
         return head[:cut], [Level(levels[0].size, None, head[cut:]), *levels]
     return head, levels

@@ -190,7 +190,7 @@ class MixOrder:
             streamed = any(source.streamed for source in self.source.shard_sources)
             for parts in np.array_split(pattern, -(-len(pattern) // 128) if streamed else 1):
                 rows: Table = np.zeros((len(parts), REFERENCE_COLUMNS), np.int64)
-                for index in np.unique(parts).tolist():
+                for index in np.flatnonzero(np.bincount(parts)).tolist():
                     if (cutter := cutters[index]) is not None:
                         places = np.flatnonzero(parts == index)
                         rows[places] = self.exactly(index, cutter.take(len(places)), len(places))
