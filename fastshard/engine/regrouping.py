@@ -156,7 +156,7 @@ class Regrouper:
         self._due, self._flush, self._ended = start.due, start.flush, start.ended
         self._queues: dict[Any, deque[_Piece]] = {}
         self._waiting: dict[Any, int] = {}
-        self._outputs = 0
+        self._seen = self._kept = 0  # tasks, and samples or their like in whole groups
         self.window = window(_reentered(entries, start) if start.next > start.first else entries)
         self.window.careful = start.careful
 
@@ -193,7 +193,7 @@ class Regrouper:
                 queue.appendleft(piece._replace(held=held._replace(start=stop)))
         if not queue:
             del self._queues[bucket], self._waiting[bucket]
-        periodic, self._due, self._outputs = self._due, self._due and self._has_group(), self._outputs + 1
+        periodic, self._due = self._due, self._due and self._has_group()
         task = Task(self._index + 1, seed, slices=slices)
         return Entry(self._cursor(), task, None, seed, periodic, 0, last, None, leases)
 
@@ -217,6 +217,12 @@ class Regrouper:
         if flush > self._index + 1:
             yield Entry(self._cursor(), flush=flush, last=last)
 
+    def _tasks_for_a_group(self, latest: Outcome) -> int:
+        """Behind a filter a group takes several tasks, and all of them should run while the trainer is busy."""
+        self._seen += 1
+        self._kept += sum(parcel.samples for parcel in latest.report.parcels) + len(latest.items) * self._level.size
+        return min(MOST_TASKS_FOR_A_GROUP, max(1, round(self._seen * self._level.size / (self._kept or 1))))
+
     def entries(self) -> Iterator[Entry]:
         window, index, depth = self.window, self._index, self.window.depth
         starts = {held[:2]: held.start for held in self._start.held}
@@ -233,17 +239,14 @@ class Regrouper:
             self._take_in(entry, outcome if report.parcels else None, on_hold)
             self._due = self._due or (entry.periodic and bool(self._queues))
             self._flush, self._ended = entry.flush, report.ended
-            if index == 0 and window.careful:
-                # A group takes several tasks, and all of them should run while the trainer is busy.
-                tasks = -(-(self._ordinal - self._start.first) // (self._outputs or 1))
-                window.depth = depth * min(tasks, MOST_TASKS_FOR_A_GROUP) if depth > 1 else depth
+            if index == 0 and window.careful and depth > 1 and outcome is not None:
+                window.depth = depth * self._tasks_for_a_group(outcome)
             if not self._ended:
                 window.top_up()
             if outcome is not None and (report.parcels or report.ended):
                 later = [parcel for parcel in report.parcels if parcel.level > index]
                 outcome = Outcome(outcome.items, report._replace(parcels=later, ended=False))
             if outcome is not None and (outcome.items or outcome.report.parcels or report.error):
-                self._outputs += 1
                 outbox = [Entry(self._cursor(), None, outcome, entry.seed, entry.periodic, 0, entry.last)]
                 outcome = taken = None
                 yield outbox.pop()

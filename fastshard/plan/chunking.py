@@ -43,10 +43,10 @@ class Chunking:
         self.size = chunk_size(plan.all_stages) or loose
         self.is_shuffled = plan.shuffling.interleaves or isinstance(self.order, MixOrder)
         self.is_large = bool(self.levels) and self.size > _MANY_GROUPS * min(level.size for level in self.levels)
-        # A filter leaves samples over in every chunk. Where they are cheap, that matters, and wider chunks leave fewer.
+        # Losing samples leaves others over. Where samples are cheap that matters, and wider chunks leave fewer.
         others = [stage for stage in plan.all_stages if not isinstance(stage, Select)]
         is_cheap = isinstance(plan.source, ShardSource) and len(self.levels) == 1 and not is_costly(others)
-        self.widening = _MANY_GROUPS if is_cheap and len(others) < len(plan.all_stages) else 1
+        self.widening = _MANY_GROUPS if is_cheap and (plan.may_skip or len(others) < len(plan.all_stages)) else 1
         self.pass_flush = len(self.levels) - (plan.batcher is not None) if plan.ends_each_pass else 0
         self.seed = mix_seed(epoch.seed if plan.is_short else epoch.mixed, lane.rank, len(epoch.stints), epoch.padding)
         items = None if plan.limit is None else plan.limit * workers
