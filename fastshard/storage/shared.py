@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fastshard.cachefolder import cache_folder
 from fastshard.storage.cache import SUFFIX, make_room
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.retry import per_process
@@ -29,14 +30,11 @@ def one_thread(key: object) -> contextlib.AbstractContextManager[object]:
     return _locks()[key]
 
 
-def cache_home() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(root if os.path.isabs(root) else os.path.expanduser("~/.cache"), "fastshard")
-
-
 def fetched_once(key: str, fetch: Callable[[], bytes], changes: bool = False) -> bytes:
     """The answer for `key`. One that `changes` is shared only with those who ask while it is being fetched."""
-    path = cache_home() / "answers" / (hashlib.sha256(os.fsencode(key)).hexdigest() + SUFFIX)
+    if (folder := cache_folder("answers")) is None:
+        return fetch()
+    path = Path(folder, hashlib.sha256(os.fsencode(key)).hexdigest() + SUFFIX)
     since = time.time() if changes else -math.inf
     with one_thread(path), _one_process(path.with_suffix(".lock")):
         with contextlib.suppress(OSError):
