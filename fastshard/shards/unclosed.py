@@ -7,15 +7,16 @@ later writer has taken the same name.
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be registered before ours, to run after it)
 import contextlib
 import itertools
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
+from concurrent.futures import thread as pools  # its exit hook must be registered before ours, to run after it
 from types import FrameType
 from typing import Any
 
@@ -98,8 +99,23 @@ def _settle_early() -> None:
 
     This hook comes before both, but also before the program's other threads, which may still write, are waited for.
     """
-    if all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()):
-        _settle([claim for claim in list(_open.values()) if claim.ends_early])
+    while any(claim.ends_early and claim.is_ours for claim in list(_open.values())):
+        others = [one for one in threading.enumerate() if not one.daemon and one is not threading.main_thread()]
+        if not all(thread in pools._threads_queues for thread in others):
+            return
+        if all(map(_is_idle, others)):
+            _settle([claim for claim in list(_open.values()) if claim.ends_early])
+            return
+        time.sleep(0.005)  # Python would wait for a pool's tasks next
+
+
+def _is_idle(worker: threading.Thread) -> bool:
+    """Whether a pool's thread has no task, and none to come."""
+    if not pools._threads_queues[worker].empty():
+        return False
+    time.sleep(0.001)  # lets it start a task that it has just taken
+    frame = sys._current_frames().get(worker.ident or 0)
+    return frame is not None and frame.f_code is pools._worker.__code__ and "work_item" not in frame.f_locals
 
 
 with contextlib.suppress(RuntimeError):  # first imported while the program is ending

@@ -44,6 +44,9 @@ FINISHED = {
     "child": "in_child(kept)",
     "child with a pool": "in_child(lambda: kept() or globals().setdefault('p', ThreadPoolExecutor()).submit(int))",
     "post uses threads": "kept(post=lambda name: ThreadPoolExecutor().submit(int).result())",
+    "post uses a lasting pool": "pool = ThreadPoolExecutor(); kept(post=lambda name: pool.submit(int).result())",
+    "a pool still writes": "pool = ThreadPoolExecutor(1); sink = opened(post=lambda name: pool.submit(int))\n"
+    "pool.submit(fill, sink, 'abcd').result(); pool.submit(time.sleep, 0.2); pool.submit(fill, sink, 'e')",
 }
 DISCARDED = {
     "global": "kept(True)",
