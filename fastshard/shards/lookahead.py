@@ -7,18 +7,12 @@ fields than its forerunners waits. What is released depends on the archive alone
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import io
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastshard.shards._samples import split_name
-from fastshard.shards._streaming import stream_samples
-from fastshard.shards.grouping import ReadOptions, ScatteredError, not_adjacent
-from fastshard.storage.streams import has_ranges
-from fastshard.tar._parser import Parser
+from fastshard.shards.grouping import ScatteredError
 
 Sample = dict[str, Any]
 Item = Sample | Exception
@@ -28,10 +22,9 @@ WINDOW = 16 << 20  # bytes of the archive, for each open stream
 LONG_WINDOW = 512 << 20
 # Chance puts a key's members side by side for one key, but not for this many; for fewer if they fill the window.
 ENOUGH_KEYS, FEWEST_KEYS = 8, 3
-_BLOCK, _MAGIC_AT, _END_PADDING = 512, 257, 32 << 10
 
 
-class _Census:
+class Census:
     """Counts keys, and those with members side by side. As `select_files` it also sees the members passed over."""
 
     def __init__(self) -> None:
@@ -57,15 +50,19 @@ class _Census:
         return 2 * self._joined > self.keys
 
 
-def held_back(url: str, options: ReadOptions, stream: Any, can_reread: bool) -> Iterator[Item]:
-    """The stream's samples and errors. It ends with a `ScatteredError` if the rest must be grouped from a copy.
+def held_back(
+    items: Iterator[Item],
+    offset: Callable[[], int],
+    census: Census | None = None,
+    check: Callable[[list[Sample]], ScatteredError | None] | None = None,
+) -> Iterator[Item]:
+    """One archive's samples and errors. It ends with a `ScatteredError` if the rest must be grouped from a copy.
 
-    That error is raised instead if it comes too late, because part of the sample has been released.
+    That error is raised instead if it comes too late, because part of the sample has been released. `offset` says how
+    far the archive has been read. The caller keeps a `census` if the samples leave members out. `check` is for an
+    archive that can be read twice, and decides when a whole window has held only lone members.
     """
-    census, parser = _Census(), Parser(stream, url, options.require_end)
-    selects = options.select_files
-    watched = dataclasses.replace(options, select_files=selects and census.watching(selects))
-    items = stream_samples(parser, watched)
+    counts_samples, census = census is None, census or Census()
     held: deque[tuple[int, Item]] = deque()  # each with the offset at which it may go
     try:
         layouts = set()
@@ -73,34 +70,34 @@ def held_back(url: str, options: ReadOptions, stream: Any, can_reread: bool) -> 
             held.append((0, item))
             if type(item) is dict:
                 layouts.add(tuple(item))
-                if selects is None:
+                if counts_samples:
                     census.note(item["__key__"], len(item) - 2)
-            is_full = parser.offset >= WINDOW and census.keys >= FEWEST_KEYS
+            is_full = offset() >= WINDOW and census.keys >= FEWEST_KEYS
             if census.is_grouped and (is_full or census.keys >= ENOUGH_KEYS):
                 break
-            if is_full and can_reread:
-                if len(layouts) > 1 or (has_ranges(url) and _last_layout(url, options, stream, held) not in layouts):
-                    yield not_adjacent(url, parser.offset, None)
+            if is_full and check is not None:
+                if verdict := check([item for _, item in held if type(item) is dict]):
+                    yield verdict
                     return
                 break
-            if is_full and (len(layouts) == 1 or parser.offset >= LONG_WINDOW):
+            if is_full and (len(layouts) == 1 or offset() >= LONG_WINDOW):
                 break
         else:
             yield from (item for _, item in held)
             return
         most = max(map(len, layouts), default=0)
-        held = deque((parser.offset + WINDOW if _is_short(item, most) else 0, item) for _, item in held)
-        yield from _released(held, parser.offset)
+        held = deque((offset() + WINDOW if _is_short(item, most) else 0, item) for _, item in held)
+        yield from _released(held, offset())
         for item in items:
             if type(item) is dict and len(item) != most:
                 most = max(most, len(item))
-                held.append((parser.offset + WINDOW if len(item) < most else 0, item))
+                held.append((offset() + WINDOW if len(item) < most else 0, item))
             elif held:
                 held.append((0, item))
             else:
                 yield item
                 continue
-            yield from _released(held, parser.offset)
+            yield from _released(held, offset())
     except ScatteredError as error:
         if not any(type(item) is dict and item["__key__"] == error.key for _, item in held):
             raise
@@ -119,20 +116,3 @@ def _is_short(item: Item, most: int) -> bool:
 def _released(held: deque[tuple[int, Item]], offset: int) -> Iterator[Item]:
     while held and held[0][0] <= offset:
         yield held.popleft()[1]
-
-
-def _last_layout(url: str, options: ReadOptions, stream: Any, held: deque[tuple[int, Item]]) -> tuple[str, ...] | None:
-    """The fields of the archive's last sample, which tell a shard of one field from one stored field by field.
-
-    None where its end cannot be read alone, as in a compressed file.
-    """
-    samples = (item for _, item in held if type(item) is dict)
-    largest = max((sum(map(len, sample.values())) for sample in samples), default=0)
-    start = max(_BLOCK, ((stream.size or 0) - 2 * largest - _END_PADDING) // _BLOCK * _BLOCK)
-    with contextlib.suppress(OSError, ValueError), options.store.open_shard(url, start) as end:
-        tail = b"".join(iter(lambda: end.read(WINDOW), b""))
-        for at in range(0, len(tail), _BLOCK):
-            if tail.startswith(b"ustar", at + _MAGIC_AT):
-                *_, last = stream_samples(Parser(io.BytesIO(tail[at:]), url, False, start + at), options)
-                return tuple(last) if type(last) is dict else None
-    return None

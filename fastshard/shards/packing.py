@@ -9,6 +9,8 @@ from typing import Any
 from fastshard.codecs.encoder import Encoder
 from fastshard.tar._header import HeaderWriter
 
+OWNER = "bigdata"  # of each member, as in webdataset
+
 # The key, the pieces to write, the size of the fields alone, and the checksum if the shard gets an index.
 PackedSample = tuple[str, list[bytes], int, int | None]
 

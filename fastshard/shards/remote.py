@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import os
@@ -18,7 +19,8 @@ from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, mismatch
-from fastshard.shards.lookahead import held_back
+from fastshard.shards.lone_members import are_whole
+from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.retry import GaveUp
@@ -112,7 +114,14 @@ def _unindexed(url: str, options: ReadOptions, stream: Any) -> Items:
     """At the first link or sign of scattered members, fetches the shard again into a file, if it can be read twice."""
     sizes: list[int] = []
     rereads = can_reread(url)
-    for item in held_back(url, options, stream, rereads):
+    parser, watched, census = Parser(stream, url, options.require_end), options, None
+    if options.select_files is not None:
+        watched = dataclasses.replace(options, select_files=(census := Census()).watching(options.select_files))
+
+    def check(first: list[Sample]) -> ScatteredError | None:
+        return None if are_whole(first, url, stream.size, options) else not_adjacent(url, parser.offset, None)
+
+    for item in held_back(stream_samples(parser, watched), lambda: parser.offset, census, check if rereads else None):
         if type(item) is dict:
             sizes.append(len(item))
         elif rereads and isinstance(item, (LinkError, ScatteredError)):

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 from fastshard.codecs.encoder import EncoderSpec, make_encoder
 from fastshard.errors import redacted
 from fastshard.shards.destinations import Destination, compressor_for, numbered
-from fastshard.shards.packing import SamplePacker
+from fastshard.shards.packing import OWNER, SamplePacker
 from fastshard.shards.unclosed import Claim
 from fastshard.storage.closing import ClosesOrAborts
 from fastshard.storage.streams import is_remote
@@ -90,8 +90,8 @@ class TarWriter(_Closing):
     def __init__(
         self,
         fileobj: Target,
-        user: str = "bigdata",
-        group: str = "bigdata",
+        user: str = OWNER,
+        group: str = OWNER,
         mode: int = 0o444,
         compress: bool | str | None = None,
         encoder: EncoderSpec = True,

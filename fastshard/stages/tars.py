@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import tarfile
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import IO, Any
 
-from fastshard.errors import ShardError, nothing_gets_through
+from fastshard.errors import nothing_gets_through
 from fastshard.shards._samples import split_name
 from fastshard.shards._streaming import SeenKeys, as_shard_error, member_runs, not_adjacent
-from fastshard.shards.grouping import ReadOptions, duplicate_field
+from fastshard.shards.grouping import ReadOptions, ScatteredError, duplicate_field
+from fastshard.shards.lookahead import Census, held_back
 from fastshard.stages.handlers import (
     DRAWS_PER_PASS,
     HOPELESS_PASSES,
@@ -117,19 +119,10 @@ def group_by_keys(
             if key is not None or not file:  # an empty entry marks a shard's end
                 yield key, field.lower() if lcase else field, file
 
-    def grouped() -> Iterator[Sample | ShardError]:
+    def grouped() -> Iterator[Sample | Exception]:
         for url, entries in itertools.groupby(named(), lambda entry: entry[2].get("__url__")):
-            start = None
-            for key, run in itertools.groupby(entries, operator.itemgetter(0)):
-                if key is None:
-                    continue
-                sample, fields = joined(url, key, run)
-                if start in (None, (key, fields)):  # an endless list can give one shard twice running
-                    start, seen, split = (key, fields), SeenKeys(), False
-                if split:
-                    continue
-                split = seen.is_split(key, fields)
-                yield not_adjacent(url, 0, key) if split else sample
+            runs = itertools.groupby(entries, operator.itemgetter(0))
+            yield from _whole_samples(url, ((key, *joined(url, key, run)) for key, run in runs if key is not None))
 
     def joined(url: Any, key: Any, run: Iterable[tuple[Any, str, Sample]]) -> tuple[Any, tuple[str, ...]]:
         sample, fields = {"__key__": key, "__url__": url}, []
@@ -142,6 +135,32 @@ def group_by_keys(
         return sample, tuple(fields)
 
     return Losses(handler).surviving(grouped(), upstream=True)
+
+
+def _whole_samples(url: Any, runs: Iterator[tuple[Any, Any, tuple[str, ...]]]) -> Iterator[Sample | Exception]:
+    """Takes each run's key, sample and fields. An endless list can give one shard twice running."""
+    offset = 0
+
+    def samples(runs: Iterator[Any], census: Census) -> Iterator[Any]:
+        nonlocal offset
+        for key, sample, fields in runs:
+            if (key, fields) == start:
+                seen = SeenKeys()
+            if seen.is_split(key, fields):
+                raise not_adjacent(url, 0, key)
+            census.note(key, len(fields))
+            contents = sample.values() if type(sample) is dict else ()
+            offset += tarfile.BLOCKSIZE * len(fields) + sum([len(one) for one in contents if type(one) is bytes])
+            yield sample
+
+    first = next(runs, None)
+    start = first and first[::2]
+    while first is not None:
+        try:
+            yield from held_back(samples(itertools.chain([first], runs), census := Census()), lambda: offset, census)
+        except ScatteredError as error:
+            yield error
+        first = next((run for run in runs if run[::2] == start), None)
 
 
 class TarfileToSamples(BuiltIn):

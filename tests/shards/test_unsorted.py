@@ -9,12 +9,13 @@ import tempfile
 import threading
 
 import pytest
+import webdataset
 from routes import PLACES, READERS, by_shard, samples_by, store
 from shardlib import tar_bytes
 
 import fastshard
 from fastshard import ShardError, WebDataset
-from fastshard.shards import lookahead, remote
+from fastshard.shards import lone_members, lookahead, remote
 
 KEYS = [f"{number:03}" for number in range(300)]
 SORTED = [(f"{key}.{field}", f"{field} of {key}".encode()) for key in KEYS for field in "xy"]
@@ -76,7 +77,7 @@ def test_what_cannot_be_read_twice_raises_before_half_a_sample(tmp_path, order):
     assert len(delivered) == (200 if order == "late-swap" else 1 if order == "second-is-late" else 0)
 
 
-@pytest.mark.parametrize("place", ["http", "pipe", "fifo"])
+@pytest.mark.parametrize("place", ["http", "gzip", "pipe", "fifo"])
 def test_sorted_shards_are_never_copied(nginx, tmp_path, monkeypatch, place):
     monkeypatch.setattr(remote, "grouped_samples", None)
     optional = [member for member in SORTED if not member[0].endswith("7.y")]
@@ -84,6 +85,45 @@ def test_sorted_shards_are_never_copied(nginx, tmp_path, monkeypatch, place):
         (folder := tmp_path / str(number)).mkdir()
         url = through_a_fifo(folder, members) if place == "fifo" else store(nginx, place, {0: tar_bytes(members)})[0]
         assert [sample["__key__"] for sample in WebDataset(url, select_files=select)] == KEYS
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The shards that were read through once more, to see whether they can be streamed."""
+    real, urls = lone_members._no_key_returns, []
+    monkeypatch.setattr(lone_members, "_no_key_returns", lambda url, options: urls.append(url) or real(url, options))
+    return urls
+
+
+@pytest.mark.parametrize("writer", [fastshard.TarWriter, webdataset.TarWriter])
+def test_a_compressed_corpus_from_a_sample_writer_is_streamed_at_once(tmp_path, monkeypatch, passes, writer):
+    monkeypatch.setattr(remote, "grouped_samples", None)
+    with writer(path := str(tmp_path / "a.tar.gz")) as sink:
+        for key in KEYS:
+            sink.write({"__key__": key, "txt": key})
+    assert [sample["__key__"] for sample in WebDataset(path)] == KEYS and not passes
+
+
+@pytest.mark.parametrize("place", ["local", "http", "cached"])
+def test_another_compressed_corpus_is_checked_once_until_it_changes(nginx, tmp_path, passes, place):
+    path = nginx.root / "corpus.tgz"
+    url = str(path) if place == "local" else f"{nginx.url}/{path.name}"
+    mixed = [(f"{key}.{'xy'[int(key) % 2]}", b"") for key in KEYS]
+    for count, (members, fields) in enumerate([(LONE, 3), (mixed, 3), (ORDERS["by-field"], 4)], 1):
+        path.write_bytes(gzip.compress(tar_bytes(members)))
+        dataset = WebDataset(url, cache_dir=tmp_path / "cache" if place == "cached" else None)
+        for _ in range(2):
+            assert [(sample["__key__"], len(sample)) for sample in dataset] == [(key, fields) for key in KEYS]
+        assert len(passes) == count
+
+
+@pytest.mark.parametrize("order", ["shuffled", "late-swap", "second-is-late"])
+def test_group_by_keys_gives_no_half_sample(nginx, order):
+    urls, errors = store(nginx, "file", {"bad": tar_bytes(ORDERS[order]), "good": tar_bytes(SORTED)}), []
+    samples = samples_by("steps", [urls["bad"], urls["bad"], urls["good"]], lambda error: errors.append(error) or True)
+    whole = WHOLE[: 200 if order == "late-swap" else 1 if order == "second-is-late" else 0]
+    assert by_shard(samples, urls) == {"bad": sorted(whole * 2, key=lambda pair: pair[0]), "good": WHOLE}
+    assert ["are not adjacent" in str(error) for error in errors] == [True, True]
 
 
 def test_a_cut_compressed_shard_of_one_field_keeps_the_samples_before_the_cut(tmp_path):
