@@ -48,6 +48,7 @@ cdef class JpegSource(Source):
     cdef libjpeg.jpeg_decompress_struct decoder
     cdef libjpeg.jpeg_error_mgr errors
     cdef jmp_buf on_damage
+    cdef Scan usual_scan
     cdef RowReader region
     cdef bint libjpeg_reads
     # The next row and the columns of the rectangle, and the columns that libjpeg makes of those.
@@ -73,7 +74,9 @@ cdef class JpegSource(Source):
     def scan(self):
         """Before any row is selected: the scan, if the file is a usual one, and None if not."""
         cdef Scan scan = Scan.__new__(Scan)
-        return scan if scan.load(&self.decoder) else None
+        if self.usual_scan is None and scan.load(&self.decoder):
+            self.usual_scan = scan
+        return self.usual_scan
 
     cdef bint read_header(self) noexcept nogil:
         cdef libjpeg.jpeg_decompress_struct* decoder = &self.decoder
@@ -94,6 +97,9 @@ cdef class JpegSource(Source):
         return decoder.num_components in (1, 3) and decoder.data_precision == 8 and not decoder.arith_code
 
     cdef int halve(self, int most) noexcept:
+        # Our decoder gives all of the pixels sooner than libjpeg gives a quarter.
+        if most and self.scan() is not None:
+            return 0
         # Before version 3, libjpeg-turbo leaves chroma unwritten when it both scales and crops such rare subsamplings.
         if self.decoder.max_h_samp_factor > 2 or self.decoder.max_v_samp_factor > 2:
             return 0

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import PIL.Image
 import pytest
 from fuzz.jpegs import check_jpeg, read_rectangle
 from jpeg_writer import write_jpeg
@@ -74,6 +75,15 @@ def test_flat_and_busy_parts_in_one_long_image(size):
     for subsampling in 0, 2:
         check_rectangles(encode(image, subsampling=subsampling, quality=100, optimize=True))
     check_rectangles(encode(image.point(lambda _: 77), optimize=True))
+
+
+@pytest.mark.parametrize("subsampling", range(3))
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_dc_values_that_move_one_way_through_whole_spans(subsampling, sign):
+    y, x = np.indices((32, 256)) // 8
+    steps = x // 2 * 4 + y % 2 * 2 + x % 2 if subsampling == 2 else x  # in the order of the file
+    planes = [PIL.Image.fromarray((128 + sign * steps).astype(np.uint8))] * 3
+    check_rectangles(encode(PIL.Image.merge("YCbCr", planes), subsampling=subsampling, quality=100))
 
 
 @each_layout

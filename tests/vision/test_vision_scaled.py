@@ -14,8 +14,8 @@ from vision_reference import assert_same, check_call, check_jpeg, decode, encode
 
 from fastshard import DataLoader, ImageTransform, ScaledDecoding, ShardDataset, WebDataset
 
-FLAVOURS = [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}]
-JPEG = encode(picture(403, 301))
+FLAVOURS = [{"subsampling": n, "progressive": True} for n in range(3)] + [{"restart_marker_blocks": 3}]
+JPEG = encode(picture(403, 301), progressive=True)
 
 
 def blocky(data, factor):
@@ -44,12 +44,16 @@ def test_the_scale_follows_the_crop_and_nothing_moves(options, factor, size):
 
 
 def test_grey_files_and_float_arithmetic():
-    check_scaled([v2.Resize(30), v2.CenterCrop(20)], encode(picture(403, 301).convert("L")), 4)
+    check_scaled([v2.Resize(30), v2.CenterCrop(20)], encode(picture(403, 301).convert("L"), progressive=True), 4)
     check_scaled([v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Resize(30)], JPEG, 4)
 
 
 def test_it_stops_at_an_eighth():
     check_scaled([v2.Resize((2, 2))], JPEG, 8)
+
+
+def test_usual_files_are_decoded_in_full():
+    check_scaled([v2.Resize(30)], encode(picture(403, 301)), 1)
 
 
 def test_rare_subsamplings_are_decoded_in_full():

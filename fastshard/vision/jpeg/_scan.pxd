@@ -57,6 +57,14 @@ cdef struct Block:
     int dc, ac  # numbers of `Code`s
 
 
+# What follows from a scan's Huffman tables. It never changes, and successive photos with the same tables share it.
+cdef class Codes:
+    cdef bytes description
+    cdef Code codes[MOST_CODES]
+    cdef Lookup lookup
+    cdef bytes jumps  # the survey's tables, once it has needed them
+
+
 cdef class Scan:
     cdef Py_ssize_t height, width
     cdef int components, across, down  # an MCU has `across` by `down` blocks of luma, and one of each chroma
@@ -64,9 +72,9 @@ cdef class Scan:
     cdef Py_ssize_t mcus_wide, spans_wide, spans, restart_spans
     cdef Block blocks[MOST_MCU_BLOCKS]
     cdef uint16_t quantizers[3][64]
-    cdef int code_count
-    cdef Code* codes
-    cdef Lookup* lookup
+    cdef Codes shared
+    cdef const Code* codes
+    cdef const Lookup* lookup
     # The data without stuffed bytes and markers, and then more zeros than a span can take.
     cdef uint8_t* data
     cdef size_t bits
@@ -74,7 +82,7 @@ cdef class Scan:
 
     cdef bint load(self, const libjpeg.jpeg_decompress_struct* header) except -1
     cdef bint read_layout(self, const libjpeg.jpeg_decompress_struct* header) noexcept nogil
-    cdef bint read_tables(self, const libjpeg.jpeg_decompress_struct* header) noexcept nogil
+    cdef bint read_tables(self, const libjpeg.jpeg_decompress_struct* header) except -1
     cdef bint unstuff(self, const uint8_t* source, size_t size) noexcept nogil
 
 

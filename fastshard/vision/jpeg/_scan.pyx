@@ -80,9 +80,40 @@ cdef void fill_lookup(Lookup* lookup, size_t table, const Code* code) noexcept n
     fill_entries(lookup, start, table + (1 << LOOKUP_BITS), no_symbol())
 
 
+# All that `Codes` are made from, with zeros for what is not used.
+cdef struct Description:
+    Block blocks[MOST_MCU_BLOCKS]
+    libjpeg.JHUFF_TBL tables[MOST_CODES]
+    bint is_dc[MOST_CODES]
+    int mcu_blocks, count
+
+
+cdef class Codes:
+    pass
+
+
+cdef Codes latest_codes = Codes()
+
+
+cdef Codes codes_for(const Description* description):
+    """Returns None if libjpeg would refuse one of the tables."""
+    global latest_codes
+    cdef bytes key = (<const char*>description)[:sizeof(Description)]
+    if latest_codes.description == key:
+        return latest_codes
+    cdef Codes made = Codes.__new__(Codes)
+    cdef int number
+    for number in range(description.count):
+        if not build_code(&made.codes[number], &description.tables[number], description.is_dc[number]):
+            return None
+        fill_lookup(&made.lookup, number << LOOKUP_BITS, &made.codes[number])
+    made.description, latest_codes = key, made
+    return made
+
+
 cdef class Scan:
     def __dealloc__(self):
-        free(self.lookup)
+        free(self.interval_ends)
 
     cdef bint load(self, const libjpeg.jpeg_decompress_struct* header) except -1:
         """Takes the file whose header libjpeg has just read. Returns false unless it is a usual one."""
@@ -90,15 +121,15 @@ cdef class Scan:
         # A block takes at least two bits, so a small file cannot claim much memory.
         if size > MOST_BYTES or not self.read_layout(header) or <size_t>self.spans > 4 * size:
             return False
+        if not self.read_tables(header):
+            return False
         cdef size_t intervals = (self.spans - 1) // self.restart_spans + 1
-        self.lookup = <Lookup*>malloc(sizeof(Lookup) + MOST_CODES * sizeof(Code) + 4 * intervals + size + PADDING)
-        if self.lookup == NULL:
+        self.interval_ends = <uint32_t*>malloc(sizeof(uint32_t) * intervals + size + PADDING)
+        if self.interval_ends == NULL:
             raise MemoryError()
-        self.codes = <Code*>(self.lookup + 1)
-        self.interval_ends = <uint32_t*>(self.codes + MOST_CODES)
         self.data = <uint8_t*>(self.interval_ends + intervals)
         with nogil:
-            return self.read_tables(header) and self.unstuff(header.src.next_input_byte, size)
+            return self.unstuff(header.src.next_input_byte, size)
 
     cdef bint read_layout(self, const libjpeg.jpeg_decompress_struct* header) noexcept nogil:
         cdef int c
@@ -132,12 +163,15 @@ cdef class Scan:
             self.restart_spans = restart // self.span_mcus
         return self.restart_spans != 0
 
-    cdef bint read_tables(self, const libjpeg.jpeg_decompress_struct* header) noexcept nogil:
+    cdef bint read_tables(self, const libjpeg.jpeg_decompress_struct* header) except -1:
+        cdef Description description
         cdef const libjpeg.JHUFF_TBL* tables[MOST_CODES]
         cdef const libjpeg.JHUFF_TBL* table
         cdef const libjpeg.jpeg_component_info* info
         cdef int numbers[2]
         cdef int c, is_dc, number, b
+        memset(&description, 0, sizeof(Description))
+        description.mcu_blocks = self.mcu_blocks
         for b in range(self.mcu_blocks):
             c = max(b + 1 - self.across * self.down, 0)
             info = header.comp_info + c
@@ -148,17 +182,20 @@ cdef class Scan:
             memcpy(self.quantizers[c], header.quant_tbl_ptrs[info.quant_tbl_no].quantval, 128)
             for is_dc in range(2):
                 table = header.dc_huff_tbl_ptrs[info.dc_tbl_no] if is_dc else header.ac_huff_tbl_ptrs[info.ac_tbl_no]
+                if table == NULL:
+                    return False
                 number = 0
-                while number < self.code_count and tables[number] != table:
+                while number < description.count and tables[number] != table:
                     number += 1
-                if number == self.code_count:
-                    if table == NULL or not build_code(self.codes + number, table, is_dc):
-                        return False
-                    fill_lookup(self.lookup, number << LOOKUP_BITS, self.codes + number)
-                    tables[number] = table
-                    self.code_count += 1
-                numbers[is_dc] = number
-            self.blocks[b] = Block(component=c, dc=numbers[1], ac=numbers[0])
+                tables[number], description.is_dc[number], numbers[is_dc] = table, is_dc, number
+                memcpy(description.tables[number].bits, table.bits, sizeof(table.bits))
+                memcpy(description.tables[number].huffval, table.huffval, sizeof(table.huffval))
+                description.count = max(description.count, number + 1)
+            self.blocks[b] = description.blocks[b] = Block(component=c, dc=numbers[1], ac=numbers[0])
+        self.shared = codes_for(&description)
+        if self.shared is None:
+            return False
+        self.codes, self.lookup = &self.shared.codes[0], &self.shared.lookup
         return True
 
     cdef bint unstuff(self, const uint8_t* source, size_t size) noexcept nogil:

@@ -29,6 +29,7 @@ cdef enum:
     # A jump over several symbols passes no more coefficients than this, so it is safe until near a block's end.
     REACH = 12
     STATES = MOST_MCU_BLOCKS * 128
+    DC_FIELD = 21  # bits, for the sum of a uint16 and up to 16 more from the blocks of a span
     UNREADABLE = 1 << 30  # set in the first mark of an MCU that has a bad code
 
 
@@ -41,7 +42,7 @@ cdef struct Tables:
     # For each `Code` a table of single symbols; then for each component two of several, from AC and from DC.
     uint16_t jumps[(MOST_CODES + 6) << JUMP_BITS]
     const Code* codes
-    const Block* blocks
+    Block blocks[MOST_MCU_BLOCKS]
     size_t mcu_blocks
 
 
@@ -99,7 +100,8 @@ cdef void build_tables(Tables* tables, Scan scan) noexcept nogil:
         for k in range(previous + 64, previous + 128):
             tables.table[k], tables.origin[k] = several + (1 << JUMP_BITS), 128 * b
             tables.next_mark[k] = sizeof(uint32_t)
-    tables.codes, tables.blocks, tables.mcu_blocks = scan.codes, scan.blocks, scan.mcu_blocks
+        tables.blocks[b] = scan.blocks[b]
+    tables.codes, tables.mcu_blocks = scan.codes, scan.mcu_blocks
 
 
 cdef inline Scout scout_at(size_t position, uint32_t* mark, const Tables* tables) noexcept nogil:
@@ -117,7 +119,7 @@ cdef inline void advance(Scout* scout, const Tables* tables, size_t bits, uint32
 
 cdef Scout careful_step(Scout scout, const Tables* tables, const uint8_t* data) noexcept nogil:
     cdef uint32_t origin = tables.origin[scout.state]
-    cdef const Block* block = tables.blocks + origin // 128
+    cdef const Block* block = &tables.blocks[origin // 128]
     cdef const Code* code = tables.codes + (block.ac if origin % 128 else block.dc)
     cdef uint16_t jump = jump_of(read_symbol(code, peek(data, scout.position)))
     if jump:
@@ -209,7 +211,7 @@ cdef bint walk(Point* points, Scan scan, const Tables* tables, const Scout* scou
     cdef Scout walker
     cdef size_t position = 0, start, end, blocks = scan.mcu_blocks, b, scout = 0
     cdef Py_ssize_t span, column = 0, interval = 0, until_restart = scan.restart_spans, _
-    cdef uint64_t dc = 0  # three fields of 20 bits, so that the sum of a span stays in a register
+    cdef uint64_t dc = 0  # a field for each component, so that the sums stay in a register
     for span in range(scan.spans):
         start, end = position, scan.interval_ends[interval]
         for _ in range(mcus_in_span(scan, column)):
@@ -233,10 +235,10 @@ cdef bint walk(Point* points, Scan scan, const Tables* tables, const Scout* scou
             if mcu[0] & UNREADABLE or position > end:
                 return False
             for b in range(blocks):
-                dc += <uint64_t>dc_difference(scan, scan.blocks[b].dc, mcu[b]) << 20 * scan.blocks[b].component
-        dc &= 0xFFFF0FFFF0FFFFULL
+                dc += <uint64_t>dc_difference(scan, scan.blocks[b].dc, mcu[b]) << DC_FIELD * scan.blocks[b].component
+        dc &= 0xFFFFULL * (1 + (1ULL << DC_FIELD) + (1ULL << 2 * DC_FIELD))
         for b in range(3):
-            points[span].dc[b] = <uint16_t>(dc >> 20 * b)
+            points[span].dc[b] = <uint16_t>(dc >> DC_FIELD * b)
         column = column + 1 if column + 1 < scan.spans_wide else 0
         until_restart -= 1
         if until_restart == 0 or span + 1 == scan.spans:
@@ -255,14 +257,19 @@ def find_points(Scan scan not None):
     cdef Point* first = <Point*>PyBytes_AS_STRING(points)
     cdef size_t room = min(<size_t>scan.spans * scan.span_mcus * scan.mcu_blocks, scan.bits // (2 * SCOUTS))
     cdef size_t stride = room + SPARE_MARKS
-    cdef Tables* tables = <Tables*>malloc(sizeof(Tables) + SCOUTS * stride * sizeof(uint32_t))
-    if tables == NULL:
+    cdef bytes jumps = scan.shared.jumps
+    if jumps is None:
+        jumps = PyBytes_FromStringAndSize(NULL, sizeof(Tables))
+        build_tables(<Tables*>PyBytes_AS_STRING(jumps), scan)
+        scan.shared.jumps = jumps
+    cdef const Tables* tables = <const Tables*>PyBytes_AS_STRING(jumps)
+    cdef uint32_t* marks = <uint32_t*>malloc(SCOUTS * stride * sizeof(uint32_t))
+    if marks == NULL:
         raise MemoryError()
     cdef Scout scouts[SCOUTS]
     cdef bint intact
     with nogil:
-        build_tables(tables, scan)
-        send_scouts(scouts, scan, tables, <uint32_t*>(tables + 1), room)
-        intact = walk(first, scan, tables, scouts, <uint32_t*>(tables + 1), stride)
-        free(tables)
+        send_scouts(scouts, scan, tables, marks, room)
+        intact = walk(first, scan, tables, scouts, marks, stride)
+        free(marks)
     return points if intact else None
