@@ -27,9 +27,11 @@ class Peer:
     loose_files: bool = False  # reads a folder per class in place of shards
     notes: dict[str, list[str]] = field(default_factory=dict)  # by program: how its work differs
     first_field: dict[str, str] = field(default_factory=dict)  # by program: a pattern for what it delivers instead
+    variables: dict[str, str] = field(default_factory=dict)  # for its processes' environment
 
 
 FLOOR = "floor"  # shown beside the peers, but no rival
+TUNED = "torchdata-tuned"
 LOOSE, OWN_FORMAT = "reads loose files, not tars", "needs its own file format"
 OWN_STEPS = "the same recipe in its own operators, whose pixels are not Pillow's"
 THREADS = "a pool of threads in the training process"
@@ -53,6 +55,16 @@ PEERS = {
     "spdl": Peer("spdl", "spdl", notes={"ready_tensors": [THREADS]}),
     "litdata": Peer("litdata", "litdata", notes={"training": [OWN_FORMAT], "shuffled_text": [OWN_FORMAT]}),
     "torchdata": Peer("torchdata", "torchdata", True, notes={"training": [LOOSE], "ready_tensors": [THREADS]}),
+    TUNED: Peer(
+        "torchdata",
+        "torchdata",
+        notes={"ready_tensors": [THREADS, "glibc keeps freed memory, and torch asks for huge pages"]},
+        variables={
+            "MALLOC_MMAP_THRESHOLD_": str(1 << 32),
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+            "THP_MEM_ALLOC_ENABLE": "1",
+        },
+    ),
     FLOOR: Peer(
         "floor",
         notes={"training": ["only decodes the cropped region, from memory, and delivers no pixels"]},

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import environments, footprint, servers
-from benchmarks.contenders import LOCAL
+from benchmarks.contenders import LOCAL, PEERS
 from benchmarks.data import Store
 from benchmarks.job import LOG, Job
 from benchmarks.workloads import WORKLOADS
@@ -60,11 +60,12 @@ class _Parent:
     def __init__(self, contender: str, data: Path) -> None:
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.connection, theirs = Pipe()
+        variables = {**environments.OFFLINE, **(PEERS[contender].variables if contender in PEERS else {})}
         with theirs:
             self.process = subprocess.Popen(
                 [environments.python_of(contender, data), "-m", "benchmarks.trial", contender, str(theirs.fileno())],
                 cwd=Path(__file__).parent.parent,
-                env={**os.environ, **environments.OFFLINE, "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"},
+                env={**os.environ, **variables, "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"},
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from benchmarks.contenders import LOCAL, PEERS, SUBJECT
+from benchmarks.contenders import LOCAL, PEERS, SUBJECT, TUNED
 from benchmarks.data import SHARDS, Corpus
 from benchmarks.servers import Server
 
@@ -50,7 +50,7 @@ class Workload:
 
 ORIGINALS, SMALL = Corpus("originals"), Corpus("160px")
 TORCH = ("torch",)
-TRAINING_PEERS = tuple(name for name in PEERS if name != "albumentations")
+TRAINING_PEERS = tuple(name for name in PEERS if name not in ("albumentations", TUNED))
 FASTEST_PEERS = "dali", "ffcv", "torchdata"
 TEXT_PEERS = "webdataset-pillow", "dali", "spdl", "litdata"
 TENSOR_PEERS = "torch-dataloader", "spdl", "torchdata"
@@ -167,6 +167,8 @@ GROUPS = {
                  peers=TEXT_PEERS, seconds=3, shorter={"webdataset-pillow": 65_536}),
         Workload("peers-tensors", "ready tensors, with workers", "ready_tensors", 16_384, 2,
                  peers=TENSOR_PEERS, seconds=3, shorter=dict.fromkeys(TENSOR_PEERS, 8192)),
+        Workload("peers-tensors-tuned", "ready tensors, against a tuned allocator", "ready_tensors", 16_384,
+                 NEVER_SLOWER, peers=(TUNED,), seconds=3),
         Workload("peers-tensors-no-workers", "ready tensors, in one process", "ready_tensors", 16_384, 2,
                  options={"num_workers": 0}, peers=TENSOR_PEERS, seconds=3, shorter=dict.fromkeys(TENSOR_PEERS, 8192)),
     ],
