@@ -55,7 +55,7 @@ _FLOAT_SLACK = 1e-3
 def image_loads(spec: str, data: bytes) -> Any:
     container, element, mode = imagespecs[spec]
     if mode is None:
-        return _native_pixels(open_image(data))
+        return _native_pixels(data)
     if (fetch := active_fetch.get()) is not None:
         fetch.idle = 0
     if fetch is None or mode != "rgb" or (image := _deferred(data)) is None:
@@ -89,10 +89,18 @@ def _deferred(data: bytes) -> Image | None:
 def _decoded(data: bytes, mode: str) -> Image:
     from fastshard.vision.depth import converted
 
-    file = open_image(data)
-    file.load()
+    file = _loaded(open_image(data), data)
     # _new gives an Image over the same pixels, where convert() would copy them.
     return file._new(file.im) if file.mode == mode else converted(file, mode)
+
+
+def _loaded(file: ImageFile, data: bytes) -> Image:
+    from fastshard.codecs.png import load_png
+
+    if file.format == "PNG" and (image := load_png(file, data)) is not None:
+        return image
+    file.load()
+    return file
 
 
 def imageencoder(image: Any, format: str = "PNG") -> bytes:
@@ -125,14 +133,14 @@ def open_image(data: bytes) -> ImageFile:
         raise PIL.UnidentifiedImageError(f"not a supported image: {len(data):,} bytes starting {data[:16]!r}") from None
 
 
-def _native_pixels(file: ImageFile) -> NDArray[Any]:
+def _native_pixels(data: bytes) -> NDArray[Any]:
     import numpy as np
 
-    if loses_depth(file):
+    if loses_depth(file := open_image(data)):
         raise ValueError(
             "Pillow would cut this 16-bit colour image to 8 bits; decode it with handle_extension() and another library"
         )
-    pixels = np.asarray(file)
+    pixels = np.asarray(_loaded(file, data))
     return pixels.astype(pixels.dtype.newbyteorder("="))
 
 
