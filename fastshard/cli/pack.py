@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("tables", "A column goes by its name or number, and '' means none.").add_argument
     add("--root", metavar="DIR", help="the folder or archive that holds a list's files (default: the list's folder)")
     add("--file-column", metavar="NAME", action="append", help="the column of files; repeat it for several")
-    add("--label-column", metavar="NAME", help="the column of labels")
+    add("--label-column", metavar="NAME", help="the column of labels, or '*' if each class has a column of 0 and 1")
     add("--caption-column", metavar="NAME", help="the column of captions, or of a document's text")
     add("--split-column", metavar="NAME", help="the column that says train, test and so on")
     add("--label-separator", metavar="TEXT", help="what parts several labels in a cell, or '' for nothing")

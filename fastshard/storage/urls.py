@@ -8,7 +8,9 @@ import glob
 import math
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Union
 
 import braceexpand
@@ -169,10 +171,17 @@ def _match_objects(name: str, storage_options: Options, probe: bool) -> list[str
             return [name]
         found = [url for url in files if url.endswith(SHARD_SUFFIXES) and not os.path.basename(url).startswith(".")]
         if not found:
-            raise FileNotFoundError(f"folder {redacted(name)!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
+            raise _no_shards(name, files)
     else:
         return [name]
     return sorted(found)
+
+
+def _no_shards(folder: str, files: Iterable[str]) -> FileNotFoundError:
+    message = f"folder {redacted(folder)!r} holds no shards ({', '.join(SHARD_SUFFIXES)})"
+    if any(path.endswith((".parquet", ".arrow")) for path in files):
+        message += f", but tables. Make shards of them with: fastshard pack {shlex.quote(redacted(folder))} FOLDER"
+    return FileNotFoundError(message)
 
 
 def _match(name: str) -> list[str]:
@@ -187,7 +196,9 @@ def _match(name: str) -> list[str]:
     if not name.endswith(SHARD_SUFFIXES) and os.path.isdir(name):
         found = [path for path in glob.glob(os.path.join(glob.escape(name), "*")) if path.endswith(SHARD_SUFFIXES)]
         if not found:
-            raise FileNotFoundError(f"folder {name!r} holds no shards ({', '.join(SHARD_SUFFIXES)})")
+            # The Hugging Face Hub keeps tables up to two folders down.
+            below = (glob.iglob(os.path.join(glob.escape(name), depth)) for depth in ("*", "*/*", "*/*/*"))
+            raise _no_shards(name, (path for paths in below for path in islice(paths, _PROBED_NAMES)))
     elif glob.has_magic(name) and not os.path.exists(name):
         folder, rest = _split_at_folder(name)
         paths = glob.glob(glob.escape(folder) + rest, recursive=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from packlib import make, read
 
+import fastshard
 from fastshard.cli.main import main
 
 THREE = "1.jpg 2.jpg 3.jpg"
@@ -112,7 +113,7 @@ CLEAR = {
              "test: 1=pos test/pos/3.txt | train: 0=neg train/neg/1.txt; 1=pos train/pos/2.txt"),
     "places": ("l.txt", "d/a/out/1.jpg d/b/out/1.jpg", {"l.txt": "/a/out/1.jpg 4\n/b/out/1.jpg 9\n"}, "4; 9"),
     "mxnet": ("l.lst", THREE, {"l.lst": "0\t5.0\t1.jpg\n1\t3.0\t2.jpg\n"}, "5; 3"),
-    "a class and its box": ("l.csv", THREE, {"l.csv": "ImageId,PredictionString\n1,n01 4 5 60 70\n"}, "jpg+json"),
+    "a class and its box": ("l.csv", THREE, {"l.csv": "ImageId,PredictionString\n1,n01 4 5 60 70\n"}, "0=n01"),
     "tiny imagenet": (". --label-column 2", "train/n1/images/n1_0.JPEG train/n2/images/n2_0.JPEG val/images/val_0.JPEG "
                       "test/images/test_0.JPEG", {"val/val_annotations.txt": "val_0.JPEG\tn2\t0\t32\t44\t62\n",
                       "wnids.txt": "n1\nn2\n"}, "test: jpg | train: 0=n1; 1=n2 | val: 1=n2"),
@@ -219,6 +220,43 @@ CLEAR = {
     "instructions": ("d.json", "", {"d.json": json.dumps([{"instruction": "Add.", "output": "2"}])}, "json"),
     "reviews": (".", "", {"train.csv": "text,label\nGood.,pos\nBad.,neg\n", "test.csv": "text,label\nFine.,pos\n"},
                 "test: 1=pos Fine. | train: 1=pos Good.; 0=neg Bad."),
+    "boxes in folders": (".", "train/n1/images/1.JPEG train/n2/images/2.JPEG val/images/3.JPEG test/images/4.JPEG",
+                      {"train/n1/n1_boxes.txt": "1.JPEG\t0\t9\t63\t58\n",
+                       "train/n2/n2_boxes.txt": "2.JPEG\t1\t9\t63\t58\n",
+                       "val/val_annotations.txt": "3.JPEG\tn2\t0\t32\t44\t62\n"},
+                      "test: jpg | train: 0=n1; 1=n2 | val: 1=n2"),
+    "sun397": ("l.txt", "a/abbey/1.jpg a/inn/outdoor/2.jpg b/bar/outdoor/3.jpg",
+               {"l.txt": "/a/abbey/1.jpg\n/a/inn/outdoor/2.jpg\n/b/bar/outdoor/3.jpg\n"},
+               "0=a/abbey; 1=a/inn/outdoor; 2=b/bar/outdoor"),
+    "ucf101": (".", "v/Ski/a.avi v/Ski/b.avi v/Row/c.avi v/Row/d.avi",
+               {"train.txt": "Ski/a.avi 1\r\nRow/c.avi 2\r\n", "test.txt": "Ski/b.avi\r\nRow/d.avi\r\n"},
+               "test: 1; 2 | train: 1; 2"),
+    "places categories": (".", "d/a/inn/01.jpg d/b/bar/01.jpg", {"train.txt": "/a/inn/01.jpg 0\n/b/bar/01.jpg 1\n",
+                          "categories.txt": "/a/inn 0\n/b/bar 1\n"}, "0; 1"),
+    "splits beside labels": (".", THREE, {"entry.csv": "file,label\n1.jpg,a\n2.jpg,b\n3.jpg,b\n",
+                             "x.train.txt": "1.jpg\n3.jpg\n", "x.test.txt": "2.jpg\n"}, "test: 1=b | train: 0=a; 1=b"),
+    "test images without masks": (".", "train/images/1.png train/masks/1.png test/images/2.png", {},
+                                  "test: png | train: images.png+masks.png"),
+    "count on top": ("l.txt --label-column Male", "01.jpg 02.jpg",
+                     {"l.txt": "2\nBald Male\n01.jpg -1  1\n02.jpg  1 -1\n"},
+               "1; -1"),
+    "comments below the header": ("l.txt", "a_1.jpg b_1.jpg",
+                                  {"l.txt": "#Image CLASS-ID\n#ID: 1:37\na_1 1\nb_1 5\n"}, "1; 5"),
+    "a renamed top folder": ("l.csv", "p/1.jpg q/1.jpg", {"l.csv": "Path,label\nv1.0/p/1.jpg,4\nv1.0/q/1.jpg,2\n"},
+                             "4; 2"),
+    "names in another case": ("l.csv", THREE, {"l.csv": "file,label\n1.JPG,4\n2.jpg,5\n3.jpg,6\n"}, "4; 5; 6"),
+    "durations": ("l.tsv", "a.mp3", {"l.tsv": "clip\tduration[ms]\na.mp3\t3000\n"}, "json+mp3"),
+    "a row cut short": ("l.csv", THREE, {"l.csv": "image| n| comment\n1.jpg| 0| Men .\n2.jpg| 4 A dog .\n"}, "Men ."),
+    "food-101 json": ("meta/train.json", "images/pie/a.jpg images/egg/b.jpg",
+                      {"meta/train.json": '{"pie": ["pie/a"], "egg": ["egg/b"]}'}, "1=pie; 0=egg"),
+    "news without a header": ("l.csv --file-column '' --label-column 1 --caption-column 2", "",
+                        {"l.csv": '"3","Oil is up."\n"4","Chips are down."\n'}, "3 Oil is up.; 4 Chips are down."),
+    "conceptual captions": ("l.tsv --file-column '' --caption-column 1", "",
+                            {"l.tsv": "a bus\thttp://x.invalid/1\nrain, again\thttp://x.invalid/2\n"},
+                            "a bus; rain, again"),
+    "attributes": ("l.csv --label-column '*'", THREE,
+                   {"l.csv": "file,bald,male\n1.jpg,1,1\n2.jpg,-1,1\n3.jpg,-1,-1\n"},
+                   "[0, 1]; [1]; []"),
 }
 
 # With the result of each printed command, in their order.
@@ -263,6 +301,25 @@ AMBIGUOUS = {
     "documents beside photos": ("d.jsonl", THREE, {"d.jsonl": lines({"id": 1, "text": "a"}, {"id": 9, "text": "b"})},
                                 "id: 1",
                                 ["a", "a; b"]),
+    "a column for each class": ("l.csv", THREE, {"l.csv": "file,rust,scab\n1.jpg,0,1\n2.jpg,1,0\n"}, "rust: '0'",
+                                ["1=scab; 0=rust", "0; 1", "1; 0", "jpg+json; jpg+json"]),
+    "wheat": ("l.csv", THREE, {"l.csv": "file,width,source\n1.jpg,8,ethz\n"}, "ethz", ["0=ethz", "jpg+json"]),
+    "partitions": ("eval_partition.txt", THREE, {"eval_partition.txt": "1.jpg 2\n"}, "'2'", ["2", "jpg+json"]),
+    "credits": (".", "cat/1.jpg dog/2.jpg", {"c.csv": "file,author\ncat/1.jpg,ann\ndog/2.jpg,ann\n"}, "ann",
+                ["0=ann; 0=ann", "jpg+json; jpg+json", "0=cat; 1=dog"]),
+    "oxford pets": ("annotations/l.txt", "images/pug_1.jpg annotations/trimaps/pug_1.png",
+                    {"annotations/l.txt": "pug_1 26\n"}, "images/pug_1.jpg", ["26", "26"]),
+    "labels unlike the folders": (".", "train/a/1.jpg train/b/2.jpg val/3.jpg", {"val.csv": "file,label\n3.jpg,B\n"},
+                                  "'B'", ["train: 1=a; 2=b | val: 0=B"]),
+    "a second copy": (".", "train/a/1.jpg train/b/2.jpg val/a/3.jpg x/train/a/1.jpg x/train/b/2.jpg x/val/a/3.jpg", {},
+                      "x/val/a/3.jpg", ["train: 0=a; 1=b | val: 0=a"]),
+    "coco": (".", "train/1.jpg val/2.jpg", {f"notes/{kind}_{split}.json": coco([{"image_id": 7, **note}], [name])
+             for kind, note in [("captions", {"caption": "hi"}), ("instances", {"bbox": []})]
+             for split, name in [("train", "1.jpg"), ("val", "2.jpg")]}, "instances_val.json",
+             ["train: hi | val: hi", "train: jpg+json | val: jpg+json", "train: jpg | val: jpg"]),
+    "speech commands": (".", "no/a_x.wav no/b_x.wav up/a_x.wav up/b_x.wav", {"test.txt": "no/a_x.wav\nup/a_x.wav\n"},
+                        "up/a_x.wav", ["test: no.wav+up.wav | train: no.wav+up.wav",
+                        "test: 0=no; 1=up | train: 0=no; 1=up", "test: wav; wav | train: wav; wav"]),
 }
 # fmt: on
 
@@ -306,6 +363,13 @@ def test_an_ambiguous_source_gets_a_command_for_each_reading(lay_out, capsys, na
             results.append(result())
             shutil.rmtree("../out")
     assert results == expected
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "data/a.parquet", "en/train/a.arrow"])
+def test_a_folder_of_tables_is_to_be_packed_first(tmp_path, name):
+    make(tmp_path, {name: b"PAR1"})
+    with pytest.raises(FileNotFoundError, match=f"fastshard pack {tmp_path} FOLDER"):
+        list(fastshard.WebDataset(str(tmp_path), shardshuffle=False))
 
 
 def test_a_dry_run_shows_the_first_samples_and_writes_nothing(lay_out, capsys):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -15,6 +16,8 @@ from fastshard.packing.reading.splits import kind_of, kinds_of, words_of
 from fastshard.packing.reading.tables import Row, Table
 
 FILES = re.compile(r"(image|img|audio|video|wav|photo|picture|file)s?(file)?(name|path|id)?|path|fname")
+BOX = ("xmin", "ymin", "xmax", "ymax")
+EACH_COLUMN = "*"  # as the label column: each column of 0 and 1 is a class
 _LABELS = re.compile(
     r"(fine|coarse|true|gt)?(label|class|classe|cls|category|categorie|target)s?"
     r"(name|id|idx|index|number|num|no|code|text|str)?s?"
@@ -22,11 +25,13 @@ _LABELS = re.compile(
 _CAPTIONS = re.compile(r"(caption|text|txt|prompt|transcript|transcription|sentence)s?\d*")
 _TITLES = re.compile(r"title|description|desc|alt|alttext|comment|content|review|document|body")
 _SPLITS = re.compile(r"(data)?(split|set|subset|partition|usage|phase|stage|group)")
+_DIVIDES = re.compile(r"(?i)[\W_](split|partition)\.")  # as list_eval_partition.txt, whose numbers are no labels
 # What no one would take for a label or a caption.
 _DETAILS = re.compile(
     r"(unnamed0|index|idx|id|uid|uuid|key|url|.*url|width|height|size|duration|license|date.*|time.*|md5|sha\d+|hash"
     r"|fold|annotations|bbox|boxes|objects|[xy](min|max|[12])?|[wh])"
 )
+_MEASURES = {"duration", "length", "width", "height", "bytes", "filesize", "seconds", "frames", "count"}
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _SENTENCE_ENDS = (".", "!", "?", "\u3002")
 _MOST_SPLITS = 32
@@ -39,6 +44,7 @@ class Roles(NamedTuple):
     labels: tuple[str, ...]
     caption: str | None
     split: str | None
+    by_content: bool = False  # no name says that these are the labels
 
 
 def plain(name: str) -> str:
@@ -98,7 +104,10 @@ def assign(table: Table, rows: Sequence[Row], files: Collection[str], source: So
     unknown = [name for name in unknown if not counts_rows(name, rows)] or unknown
     if labels or caption or not unknown or not files or {"label", "caption"} <= asked.keys():
         return Roles(tuple(labels), caption, split)
-    return _by_content(table, rows, unknown, asked.keys(), split, source)
+    # Among other named columns, the last unknown one may be just one more detail.
+    alone = sum(not counts_rows(name, rows) and plain(name) not in ("id", *BOX) for name in filled) < 2
+    alone = alone and not _DIVIDES.search(os.path.basename(table.name))
+    return _by_content(table, rows, unknown, asked.keys(), alone, source)._replace(split=split)
 
 
 def settle(table: Table, columns: Sequence[str], found: Collection[tuple[Label, ...]], source: Source) -> int:
@@ -135,6 +144,14 @@ def split_name(cell: Any) -> str:
     return re.sub(r"[^\w+-]+", "_", text).strip("_") or "unassigned"
 
 
+def flag_columns(rows: Sequence[Row], files: Collection[str]) -> list[str]:
+    """Those that say yes or no of each row, if there are several: each may be a class."""
+    cells = {name: {label_of(row.get(name)) for row in rows} for name in columns_of(rows) if name not in files}
+    numbers = {name: {integer_of(cell) for cell in own if cell} for name, own in cells.items() if not is_known(name)}
+    flags = [name for name, own in numbers.items() if own and own <= {-1, 0, 1}]
+    return flags if len(flags) > 1 else []
+
+
 def counts_rows(column: str, rows: Sequence[Row]) -> bool:
     """Whether it comes first, and runs from 0 or 1 as the numbers of rows do."""
     numbers = [integer_of(label_of(row.get(column))) for row in rows]
@@ -145,7 +162,7 @@ def counts_rows(column: str, rows: Sequence[Row]) -> bool:
 def _is_detail(column: str, rows: Sequence[Row]) -> bool:
     """An id that several files share, as a person's does, may be their label."""
     shared = plain(column) == "id" and len({str(row.get(column)) for row in rows}) < len(rows)
-    return is_known(column) and not shared
+    return (is_known(column) and not shared) or not _MEASURES.isdisjoint(words_of(column))
 
 
 def _names_labels(column: str) -> bool:
@@ -212,18 +229,18 @@ def _holds_labels(column: str, rows: Sequence[Row]) -> bool:
 
 
 def _by_content(
-    table: Table, rows: Sequence[Row], columns: list[str], asked: Collection[str], split: str | None, source: Source
+    table: Table, rows: Sequence[Row], columns: list[str], asked: Collection[str], alone: bool, source: Source
 ) -> Roles:
     kinds = {name: _content(name, rows) - set(asked) for name in columns}
     kinds = {name: kind for name, kind in kinds.items() if kind - {"neither"}}
     if not kinds:
-        return Roles((), None, split)
+        return Roles((), None, None)
     [(name, kind), *others] = kinds.items()
     if not others and kind == {"caption"}:
-        return Roles((), name, split)
-    if not others and kind == {"label"}:
+        return Roles((), name, None)
+    if not others and alone and kind == {"label"}:
         source.note(f"The labels come from column {name!r}. To do without, pass --label-column ''.")
-        return Roles((name,), None, split)
+        return Roles((name,), None, None, by_content=True)
     readings = {
         f"If {name!r} holds the {role}s": {f"{role}_column": name}
         for name, kind in list(kinds.items())[:12]

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from fastshard.packing.choices import AmbiguousSourceError, Choices
-from fastshard.packing.reading.columns import is_known, plain
+from fastshard.packing.reading.columns import BOX, is_known, plain
 from fastshard.packing.reading.labels import NUMBER
 from fastshard.packing.reading.locating import Locator, is_file_name, names_media
 from fastshard.packing.reading.tables import PROBED_ROWS, Rows, Text, TextTable
@@ -95,7 +95,8 @@ class Delimited(TextTable):
         known = {
             delimiter: max(sum(map(is_known, cells)) for cells in table[:9]) for delimiter, table in tables.items()
         }
-        return max(given or _DELIMITERS[:-1], key=known.__getitem__), None
+        even = {one: len(table[0]) > 1 and len(set(map(len, table))) == 1 for one, table in tables.items() if table}
+        return max(given or _DELIMITERS[:-1], key=lambda one: (known[one], even.get(one, False), one == "\t")), None
 
     def _find_quoting(self, locator: Locator) -> bool:
         """CSV has quotes by its standard. Lists with tabs or bars come with and without, so their cells must tell."""
@@ -154,16 +155,20 @@ class Delimited(TextTable):
             if sum(map(is_known, cells)) > 1:
                 return False
             media = any(names_media(cell) and not cell.lower().endswith((".image", ".img")) for cell in cells)
-            return found[index] or media or "".join(cells[at]).lower().endswith(tuple(suffixes))
+            # A count above the header, as CelebA has, is also the number of a file.
+            named = found[index] and (not suffixes or "." in cells[at][0])
+            return named or media or "".join(cells[at]).lower().endswith(tuple(suffixes))
 
         first = next(filter(is_row, range(len(table))), min(len(table), 9))
         # A title or a comment has fewer cells than the data.
         widths = Counter(sum(map(bool, cells)) for _, cells, _ in table[first:] or table)
         least = min(2, widths.most_common(1)[0][0])
         above = [line for line in table[:first] if sum(map(bool, line[1])) >= least and line[1][0][:4] != "sep="]
+        if given is None and self._column is None and above and not _may_be_header(above[0][1]):
+            given = None if any(sum(map(is_known, line[1])) > 1 for line in above) else False
         if given is False or not (above or given):
             rows = above + table[first:]
-            return rows[0][0], [str(place + 1) for place in range(len((table[first:] or rows)[0][1]))]
+            return rows[0][0], _numbered([cells for _, cells, _ in table[first:] or rows])
         # Rows without a file may lie between the header and the first that has one.
         nearest = above[::-1] if self._column is not None else above
         number, header, _ = max(nearest or table[first : first + 1], key=lambda line: sum(map(is_known, line[1])))
@@ -172,7 +177,23 @@ class Delimited(TextTable):
             header = " ".join(header).split()
         if len(header) + 1 == width and self._column == 0 and self._delimiter in " \t":  # as R and CelebA write it
             header = ["", *header]
-        return number + 1, header
+        comments = [line[0] for line in table[:first] if self._column is not None and line[1][0].startswith("#")]
+        return max([number, *comments]) + 1, header
+
+
+def _may_be_header(cells: list[str]) -> bool:
+    """Without files to go by, a row of data shows by its numbers, sentences and addresses."""
+    data = (NUMBER.fullmatch(cell) or len(cell.split()) > 4 or "://" in cell for cell in cells)
+    return any(map(is_known, cells)) or not any(data)
+
+
+def _numbered(table: list[list[str]]) -> list[str]:
+    """Names for columns that have none. Four last ones that always make a box are no labels."""
+    names = [str(place + 1) for place in range(len(table[0]))]
+    ends = [cells[-4:] for cells in table if len(cells) > 4 and all(map(str.isdecimal, cells[-4:]))]
+    boxes = [list(map(int, end)) for end in ends]
+    boxed = sum(left <= right and top <= bottom and right > 9 for left, top, right, bottom in boxes) > 0.9 * len(table)
+    return [*names[:-4], *BOX] if boxed and len(names) > 4 else names
 
 
 def _quote_signs(cells: list[str], written: list[str], delimiter: str, column: int | None, top: bool) -> Iterator[str]:

@@ -13,7 +13,7 @@ from fastshard.packing.reading.layouts import Branch, add_branches, split_folder
 from fastshard.packing.reading.locating import names_media
 from fastshard.packing.reading.opening import read_tables
 from fastshard.packing.reading.pairing import Entry, main_kind
-from fastshard.packing.reading.splits import kind_of, split_in
+from fastshard.packing.reading.splits import kind_of, kinds_of, split_in
 from fastshard.packing.reading.tables import ARROW_SUFFIXES, is_table
 from fastshard.packing.tree import is_litter
 from fastshard.storage.urls import SHARD_SUFFIXES, is_companion
@@ -47,13 +47,17 @@ def read_folder(root: str, destination: str, source: Source) -> None:
         stems = {"If each archive is a sample": {"layout": "folders"}}
         raise AmbiguousSourceError(f"{root} holds archives. Unpack them there, or choose", names, readings | stems)
     whole = Branch(entries, empty)
-    lists = list(find_lists(root, entries, tables, source)) if tables and layout in ("auto", "list") else []
+    # Under another layout, --splits may still mean lists of names.
+    by_names = source.choices.splits and not any(kinds_of(place.split("/")) for place in whole.places(main))
+    by_lists = layout in ("auto", "list")
+    lists = list(find_lists(root, entries, tables, source)) if tables and (by_lists or by_names) else []
+    lists = [one for one in lists if by_lists or not one.informative]
     if not lists and (layout == "list" or (source.choices.concern_lists and layout != "folders")):
         raise ValueError(f"the options for lists do not apply, since no table in {root} names its files")
     if any(one.informative for one in lists):
         read_lists(root, lists, whole, main, source)
         return
-    branches = split_folders(root, whole, main, source)
+    branches = {"": whole} if lists and by_names else split_folders(root, whole, main, source)
     if lists and len(branches) == 1 and source.choices.splits is not False:
         branches = split_by_lists(lists, whole, main, source)
     elif len(branches) > 1:

@@ -7,11 +7,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastshard.packing.choices import AmbiguousSourceError
 from fastshard.packing.items import Source, slot_of
 from fastshard.packing.reading.columns import columns_of, counts_rows
+from fastshard.packing.reading.folder_labels import label_by_folders
 from fastshard.packing.reading.layouts import Branch, add_branches, split_folders
 from fastshard.packing.reading.lists import file_columns, read_list
 from fastshard.packing.reading.locating import Index, Locator, names_media
@@ -93,6 +94,10 @@ def read_lists(root: str, lists: list[_List], whole: Branch, main: str, source: 
         by_split[one.split].append(one)
     # Of a split's lists, one that only names the files adds nothing.
     lists = [one for own in by_split.values() for one in [one for one in own if one.informative] or own]
+    # Lists of names alone may divide the files that another describes.
+    described = set().union(*(one.paths for one in lists if not one.split))
+    dividing = [one for one in lists if not one.informative and not one.paths.isdisjoint(described)]
+    lists = [one for one in lists if not any(one is other for other in dividing)]
     rivals = [one for pair in combinations(lists, 2) for one in pair if _compete(*pair)]
     named = set().union(*(one.paths for one in lists))
     try:
@@ -102,6 +107,7 @@ def read_lists(root: str, lists: list[_List], whole: Branch, main: str, source: 
             raise
         branches = {"": whole}
     unnamed = {s: b for s, b in branches.items() if s and not any(entry.file.path in named for entry in b.entries)}
+    unnamed = {s: b for s, b in unnamed.items() if not any(one.split == s for one in lists)}
     rest = [entry for split, branch in branches.items() if split not in unnamed for entry in branch.entries]
     missed = [entry for entry in rest if entry.file.path not in named]
     unlisted = sum(slot_of(entry.field)[1] == main and entry.file.path not in named for entry in rest)
@@ -110,23 +116,27 @@ def read_lists(root: str, lists: list[_List], whole: Branch, main: str, source: 
         raise AmbiguousSourceError(
             f"several lists in {root} name the same files" if rivals else f"the lists in {root} name few of its files",
             names,
-            {f"For the samples in {name}": {"src": name} for name in names[:8]}
+            dict(_by_family(root, lists if rivals else lists[:8], source))
             | ({} if rivals else {"For the samples in all lists": {"layout": "list"}})
             | _WITHOUT_LISTS,
         )
     source.layout = "list"
+    unlabelled = []
     for one in lists:
         try:
-            read_list(one.table, one.columns, one.locator, one.split, source, optional=len(lists) > 1)
+            unlabelled += read_list(one.table, one.columns, one.locator, one.split, source, optional=len(lists) > 1)
         except AmbiguousSourceError as error:
             raise _with_folders(error) from None
         source.note(f"The list {one.table.name} was used." if len(lists) < 5 else f"{len(lists)} lists were used.")
+    label_by_folders(unlabelled, source)
     split_of = {entry.file.path: split for split, branch in branches.items() for entry in branch.entries}
-    used = {one.table.name for one in lists}
+    used = {one.table.name for one in lists + dividing}
     for index, draft in enumerate(source.drafts):
         paths = [os.path.normpath(value.path) for value in draft.fields.values() if hasattr(value, "path")]
         used.update(paths)
         source.drafts[index] = draft._replace(split=draft.split or split_of.get(paths[0], ""))
+    if dividing and source.choices.splits is not False:
+        _divide(dividing, source)
     used.update(name for name, _ in source.left_out)
     source.left_out += [(entry.file.path, "in no list") for entry in missed if entry.file.path not in used]
     add_branches(
@@ -137,12 +147,45 @@ def read_lists(root: str, lists: list[_List], whole: Branch, main: str, source: 
     )
 
 
-def split_by_lists(lists: list[_List], whole: Branch, main: str, source: Source) -> dict[str, Branch]:
-    """Lists of names alone say which split a file is in. Its namesakes, such as its mask, go with it."""
+def _by_family(root: str, lists: list[_List], source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A reading for each set of lists whose names differ only in their splits, as COCO's captions do."""
+    families = defaultdict(list)
+    for one in lists:
+        families[one.table.name.replace(one.split, "*") if one.split else one.table.name].append(one)
+    for family in list(families.values())[:8]:
+        names = [one.table.name for one in family]
+        reading: dict[str, Any] = {"src": names if len(names) > 1 else names[0]}
+        beside = all(path.startswith(os.path.dirname(one.table.name) + "/") for one in family for path in one.paths)
+        if not beside and not source.choices.root:
+            reading["root"] = root
+        yield f"For the samples in {' and '.join(name.removeprefix(root + '/') for name in names)}", reading
+
+
+def _splits_of(lists: list[_List], source: Source) -> tuple[dict[str, set[str]], set[str]]:
+    """The splits of each file that lists of names alone have, and those of all others."""
     splits_of = defaultdict(set)
     for one in lists:
         for path in one.paths:
             splits_of[path].add(one.split)
+    rest = set() if any(kind_of(one.split) == "train" for one in lists) else {"train"}
+    names = ", ".join(sorted(one.table.name for one in lists))
+    source.note(f"The splits come from {names}{'; train has the other files' * bool(rest)}.")
+    return dict(splits_of), rest
+
+
+def _divide(lists: list[_List], source: Source) -> None:
+    splits_of, rest = _splits_of(lists, source)
+    drafts, source.drafts = source.drafts, []
+    for draft in drafts:
+        path = os.path.normpath(next(iter(draft.fields.values())).path)
+        splits = splits_of.get(path) or ({draft.split} if draft.split else rest)
+        source.drafts += [draft._replace(split=split) for split in sorted(splits)]
+        source.left_out += [(path, "in no split")] * (not splits)
+
+
+def split_by_lists(lists: list[_List], whole: Branch, main: str, source: Source) -> dict[str, Branch]:
+    """Lists of names alone say which split a file is in. Its namesakes, such as its mask, go with it."""
+    splits_of, rest = _splits_of(lists, source)
     named = [entry for entry in whole.entries if entry.file.path in splits_of]
     # Files of the same format are other samples, unless they are the masks of images/.
     paired = all(PICTURE_FOLDERS.intersection(entry.stem.lower().split("/")[-2:-1]) for entry in named)
@@ -150,7 +193,6 @@ def split_by_lists(lists: list[_List], whole: Branch, main: str, source: Source)
     names = Counter(os.path.basename(entry.stem) for entry in named)
     by_stem = {entry.stem: splits_of[entry.file.path] for entry in named}
     by_name = {name: own for stem, own in by_stem.items() if names[name := os.path.basename(stem)] == 1}
-    rest = set() if any(kind_of(one.split) == "train" for one in lists) else {"train"}
     tables = {one.table.name for one in lists}
     branches: dict[str, Branch] = defaultdict(lambda: Branch([], []))
     for entry in (entry for entry in whole.entries if entry.file.path not in tables):
@@ -161,7 +203,6 @@ def split_by_lists(lists: list[_List], whole: Branch, main: str, source: Source)
             branches[split].entries.append(entry)
         if not (splits or rest):
             source.left_out.append((entry.file.path, "in no list"))
-    source.note(f"The splits come from {', '.join(sorted(tables))}{'; train has the other files' * bool(rest)}.")
     return {split: branch for split, branch in branches.items() if branch.places(main)}
 
 

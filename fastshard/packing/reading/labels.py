@@ -17,6 +17,8 @@ from fastshard.packing.items import Label, Source
 from fastshard.packing.reading.tables import Text
 
 NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+# A class with its box, once for each object, as in ImageNet's solutions.
+BOXED = re.compile(r"([A-Za-z]\w*)( \d+){4}( \1( \d+){4})*")
 LIST_FIELD = "labels.json"
 # Spreadsheets and pandas write 3 as 3.0 or 3,00. But 3.000 could be three thousand.
 _INTEGER = re.compile(r"([-+]?\d+)([.,]00?)?")
@@ -34,7 +36,7 @@ def label_of(cell: Any) -> Label:
         if text[:1] + text[-1:] == "[]":  # a list that pandas wrote
             with contextlib.suppress(ValueError, SyntaxError, TypeError):
                 return label_of(ast.literal_eval(text))
-        return text
+        return boxed[1] if " " in text and (boxed := BOXED.fullmatch(text)) else text
     if isinstance(cell, (list, tuple)):
         return tuple(str(label_of(part)) for part in cell)
     return "" if cell is None or cell != cell else str(int(cell) if isinstance(cell, bool) else cell)
@@ -151,6 +153,13 @@ def _own(source: Source, places: dict[str, str]) -> dict[str, int]:
         numeric = [name for name in source.labels if integer_of(name) is not None]
         if numeric and not numbers.keys() & source.class_folders:
             raise ValueError(f"{places[str(numeric[0])]} has a number for a label, but other labels are folders")
+        named = [name for name in places if name not in source.class_folders]
+        if named and source.class_folders.isdisjoint(source.labels) and len(numbers) < len(places):
+            raise AmbiguousSourceError(
+                "the labels in the lists and the class folders have no name in common. Spell them alike",
+                [f"{places[named[0]]} has the label {named[0]!r}", f"a folder is named {min(source.class_folders)!r}"],
+                {"If they are different classes": {"own_numbers": False}},
+            )
         if not all(map(str.isdecimal, source.class_folders)) or len(numbers) < len(places):
             return {}
     elif 2 * sum(bool(NUMBER.fullmatch(name)) for name in places) < len(places):

@@ -106,6 +106,7 @@ def add_branches(root: str, branches: dict[str, Branch], main: str, source: Sour
     inner = {split: _unwrapped(branch, main) for split, branch in branches.items()}
     tops = {split: {place.partition("/")[0] for place in branch.places(main)} for split, (branch, _) in inner.items()}
     known = {name for names in tops.values() if len(names - {""}) > 1 for name in names} | {*map(str, source.labels)}
+    known -= PICTURE_FOLDERS  # these are the parts of samples
     singles = set().union(*tops.values())  # as train/cat and val/dog
     if not known and len(singles) > 1 and not any(not name or kind_of(name) or name in tops for name in singles):
         known = singles - PICTURE_FOLDERS if may_be_classes(singles) else known
@@ -184,6 +185,11 @@ def _layout(root: str, split: str, branch: Branch, main: str, known: set[str], s
         readings = {_READINGS[layout]: {"layout": layout, **also} for layout in (*layouts, "stems")}
         return AmbiguousSourceError(f"the folders in {root} {question}", _examples(branch.entries), readings)
 
+    if split and len(kinds_of(tops)) > 1 and all(map(kind_of, tops)):  # as a second copy of the dataset
+        entry = next(entry for entry in branch.entries if entry.stem.partition("/")[0] in tops)
+        inner = entry.file.path.rsplit("/", entry.stem.count("/") + 1)[0]
+        question = f"{inner} lies among the splits, but has splits of its own"
+        raise AmbiguousSourceError(question, _examples(branch.entries), {"For those alone": {"src": inner}})
     repeated = len(inside) > 1 and 2 * len(set.intersection(*inside.values())) > max(map(len, inside.values()))
     if repeated and len({kind for _, kind in kinds}) == len(kinds) == len(inside):  # as audio/ and transcripts/
         return "paired"

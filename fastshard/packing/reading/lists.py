@@ -11,9 +11,12 @@ from fastshard.packing.choices import AmbiguousSourceError
 from fastshard.packing.items import Draft, Label, Source, field_name
 from fastshard.packing.reading.cells import captions_of, json_bytes
 from fastshard.packing.reading.columns import (
+    EACH_COLUMN,
     FILES,
+    Roles,
     assign,
     columns_of,
+    flag_columns,
     is_known,
     named,
     plain,
@@ -21,10 +24,9 @@ from fastshard.packing.reading.columns import (
     shown,
     split_name,
 )
-from fastshard.packing.reading.labels import MISSING, label_of
-from fastshard.packing.reading.layouts import may_be_classes
+from fastshard.packing.reading.folder_labels import are_classes, folder_names, one_to_one
+from fastshard.packing.reading.labels import BOXED, MISSING, integer_of, label_of
 from fastshard.packing.reading.locating import Locator, is_file_name, names_media
-from fastshard.packing.reading.splits import kind_of
 from fastshard.packing.reading.tables import Row, Table
 
 _ANOTHER = "another file on {} {} was left out"
@@ -59,6 +61,9 @@ def file_columns(table: Table, rows: list[Row], locator: Locator, source: Source
     ids = {
         name: n for name, n in ids.items() if FILES.fullmatch(plain(name)) or plain(name) == "id" or not is_known(name)
     }
+    # Without a header, numbers after the first column are labels, even if files are numbered too.
+    counted = [name for name in columns[1:] if name.isdecimal() and all(str(cell).isdecimal() for cell in hits[name])]
+    ids = {name: count for name, count in ids.items() if name not in counted}
     likely = [name for name, count in ids.items() if 2 * count > max(ids.values())]
     if len(likely := [name for name in likely if FILES.fullmatch(plain(name))] or likely) > 1:
         readings = {f"If they are in {name!r}": {"file_column": name} for name in likely}
@@ -94,32 +99,76 @@ def _listed_files(
     return present, absent
 
 
-def read_list(table: Table, files: list[str], locator: Locator, split: str, source: Source, optional: bool) -> None:
-    """`files` are the columns that name files, and `split` is the one that the list's name says."""
+def read_list(
+    table: Table, files: list[str], locator: Locator, split: str, source: Source, optional: bool
+) -> list[int]:
+    """`files` are the columns that name files, and `split` is the one that the list's name says.
+
+    Returns the places of the new drafts, if only their folders can give them labels.
+    """
     present, absent = _listed_files(table, files, locator, source)
+    if source.choices.label_column == EACH_COLUMN:
+        present, absent = _flags_as_labels(table, files, (present, absent), source)
     rows = [listed.row for listed in sorted(present + absent, key=lambda listed: listed.number)]
-    roles, label = assign(table, rows, files, source, optional), None
+    roles, label = _roles(table, rows, files, source, optional), None
     if roles.labels:
         found = {tuple(label_of(row.get(name)) for name in roles.labels): None for row in rows}
         label = roles.labels[settle(table, roles.labels, found, source)]
         present, absent = (
             [one._replace(label=label_of(one.row.get(label))) for one in own] for own in (present, absent)
         )
-    elif len(files) == 1 and not source.labels and source.choices.label_column is None:
-        present = _labelled_by_folder(present, files[0], bool(roles.caption), source)
+    folders = folder_names(listed.paths[files[0]] for listed in present) if len(files) == 1 else []
+    if label and roles.by_content:
+        _check_folders(table, present, label, folders)
+    unlabelled = bool(folders) and not label and source.choices.label_column is None
+    if unlabelled and roles.caption and are_classes(set(folders)):
+        source.note("The files' folders were not taken for classes. For labels, add a column of them to the list.")
     split_column = roles.split if roles.split and len({str(row.get(roles.split)) for row in rows}) > 1 else ""
-    rest = [name for name in columns_of(rows) if name not in (*files, label, roles.caption, split_column)]
+    boxed = label and all(BOXED.fullmatch(str(row.get(label))) for row in rows)  # the boxes are worth keeping
+    taken = (*files, None if boxed else label, roles.caption, split_column)
+    rest = [name for name in columns_of(rows) if name not in taken]
     rest = [name for name in rest if any(row.get(name, "") != "" for row in rows)]
     groups = _grouped(table, present, split_column, source)
     for group in groups + [[listed] for listed in absent] if label else ():  # a class without files keeps its number
         if (value := _label(group)) is not None:
             source.labels.setdefault(value, table.place(group[0].number))
+    start = len(source.drafts)
+    captioned = roles.caption and any(row.get(roles.caption) for row in rows)
     for group in groups:
         first = group[0]
+        if captioned and all(listed.row.get(str(roles.caption)) in (None, []) for listed in group):
+            source.left_out.append((first.paths[files[0]], f"no caption on {table.unit} {first.number}"))
+            continue
         path = first.paths[files[0]].removeprefix(locator.root + "/").removeprefix(locator.index.folder + "/")
         own_split = split_name(first.row.get(split_column)) if split_column else split
         for fields in _samples(group, roles.caption, rest, table, source):
             source.drafts.append(Draft(os.path.splitext(path)[0], fields, own_split, _label(group)))
+    return list(range(start, len(source.drafts))) if unlabelled and not roles.caption else []
+
+
+def _roles(table: Table, rows: list[Row], files: list[str], source: Source, optional: bool) -> Roles:
+    try:
+        return assign(table, rows, files, source, optional)
+    except AmbiguousSourceError as error:
+        if not any("label_column" in one for one in error.readings.values()) or not flag_columns(rows, files):
+            raise
+        each = {"If each column of 0 and 1 is a class": {"label_column": EACH_COLUMN}}
+        raise AmbiguousSourceError(error.question, error.evidence, {**each, **error.readings}) from None
+
+
+def _flags_as_labels(
+    table: Table, files: list[str], parts: tuple[list[Listed], ...], source: Source
+) -> Iterator[list[Listed]]:
+    """Replaces a column for each class by one column that names a row's class, or all of them."""
+    flags = flag_columns([listed.row for part in parts for listed in part], files)
+    source.labels.update({name: table.name for name in flags if name not in source.labels})
+
+    def replaced(row: Row) -> Row:
+        own = [name for name in flags if integer_of(label_of(row.get(name))) == 1]
+        rest = {name: cell for name, cell in row.items() if name not in flags}
+        return {**rest, EACH_COLUMN: own[0] if len(own) == 1 else own} if flags else row
+
+    return ([listed._replace(row=replaced(listed.row)) for listed in part] for part in parts)
 
 
 def _samples(
@@ -172,15 +221,11 @@ def _grouped(table: Table, rows: list[Listed], split_column: str, source: Source
     return [[listed] for listed in rows]
 
 
-def _labelled_by_folder(rows: list[Listed], column: str, captioned: bool, source: Source) -> list[Listed]:
-    """A list without labels or captions, as of `apple_pie/1005649`, picks files from class folders."""
-    folders = [os.path.basename(os.path.dirname(listed.paths[column])) for listed in rows]
-    names = set(folders)
-    several = len(names) > 1 and may_be_classes(names) and not all(map(kind_of, names))
-    if several and captioned:
-        source.note("The files' folders were not taken for classes. For labels, add a column of them to the list.")
-    if captioned or not (several or names <= source.class_folders):
-        return rows
-    source.note("The labels come from the files' folders. To do without, pass --label-column ''.")
-    source.class_folders.update(names)
-    return [listed._replace(label=folder) for listed, folder in zip(rows, folders)]
+def _check_folders(table: Table, rows: list[Listed], label: str, folders: list[str]) -> None:
+    """A column that is not named as labels are may say something else of files in class folders."""
+    if are_classes(set(folders)) and not one_to_one({(name, one.label) for name, one in zip(folders, rows)}):
+        raise AmbiguousSourceError(
+            f"column {label!r} of {table.name} may hold the labels, but the files' folders group them otherwise",
+            shown([listed.row for listed in rows], rows[0].row),
+            {"If it holds the labels": {"label_column": label}, "To keep it in the 'json' field": {"label_column": ""}},
+        )

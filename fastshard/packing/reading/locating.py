@@ -30,6 +30,11 @@ def names_media(cell: Any) -> bool:
     return is_media(name := _spelled(cell)) or name.endswith(_ARRAYS)
 
 
+def holds_annotations(folder: str) -> bool:
+    """The pictures in such a folder may be masks, named as the photos beside it are."""
+    return bool(re.fullmatch(r"(?i)(annotation|anno|label)s?", os.path.basename(folder)))
+
+
 class Index:
     """The files below `folder` by name, and by id. They are listed when first needed."""
 
@@ -62,6 +67,7 @@ class Locator:
 
     def __init__(self, root: str, index: Index, split: str = "") -> None:
         self.root, self.index, self._kind = root, index, kind_of(split)
+        self._siblings: dict[str, Index] = {}
 
     def direct(self, cell: Any) -> str | None:
         """Windows and macOS spell names in their own ways."""
@@ -84,6 +90,11 @@ class Locator:
             ends = [folder.lstrip("/"), *folder.split("/")[-1:] * bool(_ABSOLUTE.match(name))]
             fitting = ([one for one in paths if _spelled(os.path.dirname(one)).endswith("/" + end)] for end in ends)
             paths = next(filter(None, fitting), [])
+            # The list may begin with the dataset's own folder, which was unpacked under another name.
+            top, _, below = name.removeprefix("./").partition("/")
+            renamed = not paths and not kind_of(top) and not self.index.tree.is_folder(os.path.join(self.root, top))
+            if renamed and (path := self.direct(below)):
+                return [path]
         return [path for path in paths if base in _spelled(os.path.basename(path))] or paths
 
     def may_name(self, cell: str) -> bool:
@@ -94,7 +105,7 @@ class Locator:
         """Each row's file. A missing one is never replaced by its namesake in another folder."""
         direct = [self.direct(row.get(column)) for row in rows]
         if 2 * sum(map(bool, direct)) > len(rows):
-            return direct
+            return [path or self._in_another_case(row.get(column)) for path, row in zip(direct, rows)]
         found = [self._likeliest(self.candidates(row.get(column)), row, column) for row in rows]
         places = [[_place(path, row.get(column)) for path in paths] for paths, row in zip(found, rows)]
         if all(len(paths) < 2 for paths in found):
@@ -113,6 +124,14 @@ class Locator:
             {f"If the files are those in {folder}": {"root": folder} for folder in folders[:8]},
         )
 
+    def _in_another_case(self, cell: Any) -> str | None:
+        """On Windows, a.JPG names a.jpg."""
+        folder, name = os.path.split(self.expected(cell))
+        if folder not in self._siblings:
+            self._siblings[folder] = Index(self.index.tree, folder, 1)
+        paths = self._siblings[folder].paths.get(name.lower(), []) if names_media(name) else []
+        return paths[0] if len(paths) == 1 else None
+
     def _likeliest(self, paths: list[str], row: dict[str, Any], column: str) -> list[str]:
         """Prefers the folders that the row's other cells or the list's name speak of."""
         folders = {path: os.path.dirname(path).removeprefix(self.index.folder).split("/") for path in paths}
@@ -125,7 +144,8 @@ class Locator:
 
         def rank(path: str) -> tuple[bool, ...]:
             named = len(cells.intersection(folders[path]))
-            return path.startswith(self.root + "/"), bool(kinds & kinds_of(folders[path])), named > 0, named > 1
+            own = path.startswith(self.root + "/") and not holds_annotations(self.root)
+            return own, bool(kinds & kinds_of(folders[path])), named > 0, named > 1
 
         best = max(map(rank, paths))
         return [path for path in paths if rank(path) == best]

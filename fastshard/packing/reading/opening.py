@@ -14,9 +14,10 @@ from fastshard.packing.reading.arrow import ArrowTable
 from fastshard.packing.reading.cells import is_embedded
 from fastshard.packing.reading.columns import FILES, columns_of, plain, shown
 from fastshard.packing.reading.delimited import Delimited
+from fastshard.packing.reading.folder_labels import label_by_folders
 from fastshard.packing.reading.jsontables import json_table
 from fastshard.packing.reading.lists import file_columns, is_file_column, read_list
-from fastshard.packing.reading.locating import Index, Locator, names_media
+from fastshard.packing.reading.locating import Index, Locator, holds_annotations, names_media
 from fastshard.packing.reading.records import read_records
 from fastshard.packing.reading.splits import kind_of, split_in
 from fastshard.packing.reading.tables import ARROW_SUFFIXES, JSON_SUFFIXES, Row, Table, Text, is_table
@@ -43,7 +44,7 @@ def open_table(file: File, locator: Locator, source: Source) -> Table:
 
 def read_tables(files: Sequence[File], folder: str, source: Source) -> None:
     """Their paths below `folder` may name their splits."""
-    records = []
+    records, unlabelled = [], []
     indexes: dict[tuple[str, int], Index] = {}
     for file in sorted(files, key=lambda file: kind_of(split_in(file.path.removeprefix(folder))) != "train"):
         split = split_in(file.path.removeprefix(folder))
@@ -58,13 +59,15 @@ def read_tables(files: Sequence[File], folder: str, source: Source) -> None:
         embedded = _has_embedded(rows)
         if not embedded and (columns := file_columns(table, rows, locator, source)):
             _check_ids(table, rows, columns, source)
-            read_list(table, columns, locator, split, source, optional=len(files) > 1 and kind_of(split) != "train")
+            optional = len(files) > 1 and kind_of(split) != "train"
+            unlabelled += read_list(table, columns, locator, split, source, optional)
         else:
             if rows and not embedded and source.choices.file_columns is None:
                 _check_documents(table, rows, locator)
             records.append((table, split))
     if records and source.drafts:
         raise ValueError(f"{records[0][0].name} names no files, although other tables do; pack it by itself")
+    label_by_folders(unlabelled, source)
     source.layout = "records" if records else "list"
     read_records(records, source)
 
@@ -75,7 +78,7 @@ def read_dataset(table: Table, source: Source) -> None:
     locator = Locator(root, Index(source.tree, root, 0))
     if not _has_embedded(rows) and (columns := file_columns(table, rows, locator, source)):
         source.layout = "list"
-        read_list(table, columns, locator, "", source, optional=False)
+        label_by_folders(read_list(table, columns, locator, "", source, optional=False), source)
     else:
         source.layout = "dataset"
         read_records([(table, "")], source)
@@ -91,7 +94,7 @@ def _scope(file: File, root: str, source: Source) -> tuple[str, int]:
         return root, 8
     if is_table(file.path, ARROW_SUFFIXES):
         return root, 3
-    if not file.path.lower().endswith(".zip"):
+    if not file.path.lower().endswith(".zip") and not _LIST_FOLDER.fullmatch(os.path.basename(root)):
         start = "".join(islice(Text(file, source.store, source.choices.encoding).lines(), 200))[: 1 << 16]
         as_json = is_table(file.path, JSON_SUFFIXES)
         names = re.findall(r'"([^"]+)"\s*:', start) if as_json else re.findall(r"[\w.]+", start.partition("\n")[0])
@@ -100,7 +103,7 @@ def _scope(file: File, root: str, source: Source) -> tuple[str, int]:
             if (textual or as_json) and not any(map(names_media, re.findall(r"[\w.]+", start[:4096]))):
                 return root, 2
     for _ in range(2):
-        if _LIST_FOLDER.fullmatch(os.path.basename(root)) and not _has_media(root, source):
+        if _LIST_FOLDER.fullmatch(os.path.basename(root)) and (holds_annotations(root) or not _has_media(root, source)):
             root = os.path.dirname(root)
     return root, 8
 

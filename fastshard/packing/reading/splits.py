@@ -32,6 +32,6 @@ def kinds_of(names: Iterable[str]) -> set[str]:
 def split_in(path: str) -> str:
     """The split that a table's file name says, as `val2017` for `captions_val2017.json`, or else its folders."""
     *folders, name = path.split("/")
-    if kind_of(stem := name.partition(".")[0]):
+    for stem in filter(kind_of, name.split(".")):
         return next(part for part in re.split(r"[\W_]+", stem) if kind_of(part))
     return next(filter(kind_of, reversed(folders)), "").removeprefix("split=")
