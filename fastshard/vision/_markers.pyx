@@ -21,6 +21,7 @@ cdef enum:
     FIRST_APPLICATION = 0xE0
     LAST_APPLICATION = 0xEF
     COMMENT = 0xFE
+    JFIF_SIZE = 14  # without a thumbnail
     LONGEST_SIDE = 65500
     MOST_BLOCKS = 10  # in a unit that interleaves the components
 
@@ -111,6 +112,21 @@ cdef bint read_scan(Frame* frame, const uint8_t* data, Py_ssize_t size) noexcept
     return True
 
 
+cdef bint read_segment(Frame* frame, int marker, const uint8_t* data, Py_ssize_t size) noexcept nogil:
+    if marker in (BASELINE, EXTENDED, PROGRESSIVE):
+        frame.progressive = marker == PROGRESSIVE
+        return read_frame(frame, data, size)
+    if marker == QUANTISATION_TABLES:
+        return read_quantisation(frame, data, size)
+    if marker == HUFFMAN_TABLES:
+        return read_huffman(frame, data, size)
+    if marker == SCAN:
+        return read_scan(frame, data, size)
+    if marker == RESTART_INTERVAL:
+        return size == 2
+    return marker == COMMENT or FIRST_APPLICATION <= marker <= LAST_APPLICATION
+
+
 cdef const uint8_t* skip_pixel_data(const uint8_t* data, const uint8_t* end) noexcept nogil:
     while True:
         data = <const uint8_t*>memchr(data, 0xFF, end - data)
@@ -128,7 +144,6 @@ def will_decode(bytes file not None):
     cdef Frame frame
     cdef Py_ssize_t size
     cdef int marker
-    cdef bint is_sound
     if end - data < 2 or word(data) != 0xFFD8:
         return False
     memset(&frame, 0, sizeof(frame))
@@ -136,22 +151,40 @@ def will_decode(bytes file not None):
     while end - data >= 4 and data[0] == 0xFF and data[1] != END_OF_IMAGE:
         marker, size = data[1], word(data + 2) - 2
         data += 4
-        if not 0 <= size <= end - data:
-            return False
-        if marker in (BASELINE, EXTENDED, PROGRESSIVE):
-            is_sound = read_frame(&frame, data, size)
-            frame.progressive = marker == PROGRESSIVE
-        elif marker == QUANTISATION_TABLES:
-            is_sound = read_quantisation(&frame, data, size)
-        elif marker == HUFFMAN_TABLES:
-            is_sound = read_huffman(&frame, data, size)
-        elif marker == SCAN:
-            is_sound = read_scan(&frame, data, size)
-        elif marker == RESTART_INTERVAL:
-            is_sound = size == 2
-        else:
-            is_sound = marker == COMMENT or FIRST_APPLICATION <= marker <= LAST_APPLICATION
-        if not is_sound:
+        if not (0 <= size <= end - data and read_segment(&frame, marker, data, size)):
             return False
         data = skip_pixel_data(data + size, end) if marker == SCAN else data + size
     return frame.scans > 0 and end - data >= 2 and word(data) == 0xFF00 | END_OF_IMAGE
+
+
+def plain_header(bytes file not None):
+    """Reads a header that has no metadata but JFIF's and comments. Returns None for any other, or if it is cut short.
+
+    Gives the size, the number of components, what decides Pillow's `info` apart from the last comment, and that.
+    """
+    cdef const uint8_t* data = file
+    cdef const uint8_t* end = data + len(file)
+    cdef Frame frame
+    cdef Py_ssize_t size
+    cdef int marker
+    if end - data < 2 or word(data) != 0xFFD8:
+        return None
+    memset(&frame, 0, sizeof(frame))
+    data += 2
+    jfif = comment = None
+    while end - data >= 4 and data[0] == 0xFF:
+        marker, size = data[1], word(data + 2) - 2
+        data += 4
+        if not 0 <= size <= end - data:
+            return None
+        if marker == COMMENT:
+            comment = data[:size]
+        elif marker == FIRST_APPLICATION and size == JFIF_SIZE and jfif is None:
+            jfif = data[:size]
+        elif FIRST_APPLICATION <= marker <= LAST_APPLICATION or not read_segment(&frame, marker, data, size):
+            return None
+        elif marker == SCAN:
+            sides = word(frame.components - 3), word(frame.components - 5)
+            return sides, frame.count, (jfif, frame.progressive), comment
+        data += size
+    return None

@@ -53,6 +53,8 @@ class FusedTransform:
         self._snapshot = Snapshot(interpreted(self.transform))
         self._steps = flatten(self.transform)
         self._may_start = [bool(interpreted(step)) for step in self._steps]
+        self._spares_targets = list(map(changes_only_images, self._steps))
+        self._takes_several = takes_several(self.transform)
         self._from_decoded: dict[tuple[int, Form], _Stretch | None] = {}
         self._among_targets: dict[tuple[int, Form], _Stretch] = {}
         self._from_jpeg: dict[str, _Stretch | None] = {}
@@ -123,13 +125,13 @@ class FusedTransform:
 
     def _convert_among(self, index: int, sample: Any) -> tuple[Any, int] | None:
         """Fuses the steps from `index` on that would change only the image in a sample."""
-        if not changes_only_images(self._steps[index]) or (place := place_of_image(sample)) is None:
+        if not self._spares_targets[index] or (place := place_of_image(sample)) is None:
             return None
         form = form_of(image := sample[place])
         if form is None or form.container is Container.TENSOR or self._snapshot.is_stale():
             return None
         if (stretch := self._among_targets.get((index, form))) is None:
-            stop = next((at for at in range(index, len(self._steps)) if not changes_only_images(self._steps[at])), None)
+            stop = next((at for at in range(index, len(self._steps)) if not self._spares_targets[at]), None)
             stretch = self._among_targets[index, form] = self._grow(Run.reading(form), index, stop)
         run, stop = stretch
         apply = run.apply_to_image if form.container is Container.PIL else run.apply_to_tensor
@@ -197,7 +199,7 @@ def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any) -> An
         return original(compose, *inputs)
     if len(inputs) == 1:
         return fused._resume(0, inputs[0])
-    return fused._with_targets(inputs) if takes_several(compose) else original(compose, *inputs)
+    return fused._with_targets(inputs) if fused._takes_several else original(compose, *inputs)
 
 
 def _has_usual_defaults() -> bool:

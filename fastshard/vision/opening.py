@@ -11,13 +11,33 @@ import PIL.Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from fastshard.vision import kernels
-from fastshard.vision._markers import will_decode
+from fastshard.vision._markers import plain_header, will_decode
 from fastshard.vision._pixels import from_channels
 from fastshard.vision.agreement import Agreement
 from fastshard.vision.deferred import MODES, DeferredImage, adopt, computed, pixels_of, sharing, showing
 from fastshard.vision.picture import Jpeg, Picture
 
 Original = Callable[..., Any]
+
+_PLAIN_HEADER = 1024  # bytes, enough for the usual tables
+_MOST_INFOS = 256
+# Pillow's `info` and tile for each kind of plain header. It takes a fifth as long to read one as to decode a small JPEG.
+_known: dict[Any, tuple[dict[Any, Any], Any]] = {}
+
+
+def _recall(data: bytes) -> tuple[tuple[int, int], str, dict[Any, Any], Any] | None:
+    """The size, mode, `info` and a tile that Pillow would find, if the header is plain."""
+    if (header := plain_header(data)) is None:
+        return None
+    size, components, kind, comment = header
+    if (known := _known.get(key := (kind, components))) is None:
+        if len(_known) >= _MOST_INFOS:
+            _known.clear()
+        file = JpegImageFile(io.BytesIO(data))
+        file.info.pop("comment", None)
+        known = _known[key] = file.info, file.tile[0]
+    info = known[0].copy() if comment is None else {**known[0], "comment": comment}
+    return size, "L" if components == 1 else "RGB", info, known[1]
 
 
 class DeferredJpegFile(DeferredImage, JpegImageFile):
@@ -26,8 +46,22 @@ class DeferredJpegFile(DeferredImage, JpegImageFile):
     _stands_for = JpegImageFile
 
     def _open(self) -> None:
-        super()._open()
+        assert self.fp is not None
+        start, header = self.fp.tell(), self.fp.read(_PLAIN_HEADER)
+        if type(header) is bytes and (found := _recall(header)):
+            self._size, self._mode, self.info, tile = found
+            self.tile, self._header = [type(tile)(tile[0], (0, 0, *self._size), *tile[2:])], header
+        else:
+            self.fp.seek(start)
+            super()._open()
         self._whole_tile = list(self.tile)
+
+    def __getattr__(self, name: str) -> Any:
+        """Has Pillow read a plain header after all, for a program that wants its tables or the like."""
+        if name.startswith("_") or (header := self.__dict__.pop("_header", None)) is None:
+            raise AttributeError(f"{self._stands_for.__name__!r} object has no attribute {name!r}")
+        self.__dict__ = {**vars(JpegImageFile(io.BytesIO(header))), **self.__dict__}
+        return getattr(self, name)
 
     def _held(self) -> Picture | None:
         # `draft` changes the tile.
@@ -54,14 +88,20 @@ def decode_later(data: bytes) -> PIL.Image.Image | None:
     """A JPEG in RGB, or None unless Pillow would decode it without an error or a warning about its size."""
     if not will_decode(data):
         return None
-    try:
-        file = JpegImageFile(io.BytesIO(data))
-    except Exception:
-        return None
+    if found := _recall(data):
+        size, _, info, _ = found
+    else:
+        try:
+            file = JpegImageFile(io.BytesIO(data))
+        except Exception:
+            return None
+        size, info = file.size, file.info
     most = PIL.Image.MAX_IMAGE_PIXELS
-    if "mp" in file.info or (most is not None and file.width * file.height > most):
+    if "mp" in info or (most is not None and size[0] * size[1] > most):
         return None
-    return showing(Picture(Jpeg(data), file.size), "RGB", file)
+    image = showing(Picture(Jpeg(data), size), "RGB")
+    image.info = info
+    return image
 
 
 def derive(original: Original, parent: PIL.Image.Image, im: Any) -> PIL.Image.Image:

@@ -29,7 +29,9 @@ def make_file(draw):
     )
     exif = PIL.Image.Exif()
     exif[0x0112] = draw.randint(1, 8)
-    options = draw.choice([{}, {"progressive": True}, {"subsampling": 0}, {"exif": exif}, {"dpi": (90, 90)}])
+    options = draw.choice(
+        [{}, {"progressive": True}, {"subsampling": 0}, {"exif": exif}, {"dpi": (90, 90), "comment": b"a"}]
+    )
     data = bytearray(encode(image.convert(mode), format, **options))
     if draw.random() < 0.08:
         del data[draw.randrange(len(data)) :]
@@ -135,6 +137,8 @@ CALLS = [
     lambda draw, image, other: draw.choice([copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])(image),
     lambda draw, image, other: (image.histogram(), image.getbbox(), image == other, sorted(image.getcolors(1 << 16))),
     lambda draw, image, other: (image.format, image.getpixel((0, 0)), encode(image, "PNG")),
+    lambda draw, image, other: [getattr(image, name, None) for name in ("quantization", "layer", "applist", "absent")],
+    lambda draw, image, other: encode(image, quality="keep"),
     # These change an image.
     lambda draw, image, other: image.paste(other, (draw.randint(-3, 9), 1)),
     lambda draw, image, other: ImageDraw.Draw(image).line((0, 0, 30, 20), colour(draw, image), 3),
