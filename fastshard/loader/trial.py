@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
+from fastshard.datasets.nested import nested_in
 from fastshard.engine.seeding import reseed
 from fastshard.engine.whole import Evening, run_whole
 from fastshard.loader.work import Kind, Work
@@ -16,6 +17,7 @@ from fastshard.plan.order import Epoch
 from fastshard.plan.shard_source import ShardSource
 from fastshard.stages.fields import Decode
 from fastshard.stages.stage import runs_user_code
+from fastshard.stages.trace import Enclosure, current_trace
 from fastshard.vision.fetch import Event, active_fetch
 
 ITEMS = 4
@@ -34,6 +36,9 @@ class _Trial(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> list[str]:
         fetch, root = active_fetch.get(), Event("")
         assert fetch is not None
+        # Epochs are counted in memory that is shared with the parent, so the nested datasets are told theirs.
+        epochs = {found.epoch_counter.id: itertools.repeat(Epoch(0, 0)) for found in nested_in(self.source)}
+        current_trace().enclosure = Enclosure(True, epochs)
         try:
             for fetch.event in Event("imports and compiling"), root:
                 reseed(0)
@@ -70,10 +75,19 @@ def _may_have_images(work: Work) -> bool:
     return runs_user_code(stages) or any(isinstance(stage, Decode) and stage.shown for stage in stages)
 
 
+def _can_be_read_twice(work: Work) -> bool:
+    """Another process would still take items from a queue, or move an open file's position."""
+    if work.plan is not None and isinstance(work.plan.source, ShardSource):
+        return "-" not in work.plan.source.urls
+    return work.kind is Kind.SAMPLED or bool(work.nested) or (work.plan is not None and work.plan.is_ordered)
+
+
 def report(make_loader: Callable[..., Any], work: Work, context: Any) -> list[str]:
     """`make_loader` is `DataLoader`, and `context` its `multiprocessing_context`."""
     if not _may_have_images(work):
         return []
+    if not _can_be_read_twice(work):
+        return ["no samples were tried, since reading this dataset may use them up"]
     trial = _Trial(work.dataset, work.kind, work.plan is not None)
     options = {"multiprocessing_context": context, "timeout": PATIENCE, "generator": torch.Generator()}
     try:

@@ -21,7 +21,7 @@ Original = Callable[..., Any]
 
 _PLAIN_HEADER = 1024  # bytes, enough for the usual tables
 _MOST_INFOS = 256
-# Pillow's `info` and tile for each kind of plain header. It takes a fifth as long to read one as to decode a small JPEG.
+# Pillow's `info` and tile for each kind of plain header. Reading one takes a fifth as long as a small decode.
 _known: dict[Any, tuple[dict[Any, Any], Any]] = {}
 
 

@@ -161,6 +161,26 @@ def test_explain_leaves_the_dataset_and_the_generator_as_they_were(photos, capsy
     assert any("ZeroDivisionError" in line for line in explained(capsys, WebDataset(photos).map(lambda _: 1 / 0)))
 
 
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def test_explain_uses_up_neither_an_epoch_nor_a_stream(photos, capsys):
+    def wrapped():
+        return Wrapper(PIPELINES["tuple"](WebDataset(photos, seed=0).shuffle(20)))
+
+    dataset = wrapped()
+    assert any("kernel" in line for line in explained(capsys, dataset))
+    assert [label for _, label in dataset] == [label for _, label in wrapped()]
+    with open(photos[0], "rb", buffering=0) as file:
+        assert any("no samples were tried" in line for line in explained(capsys, Wrapper(file)))
+        assert file.tell() == 0
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("folder")
