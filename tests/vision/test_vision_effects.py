@@ -11,7 +11,7 @@ from torchvision.transforms import _functional_tensor, functional as F
 from vision_reference import encode, picture
 
 from fastshard.vision import kernels
-from fastshard.vision._markers import will_decode
+from fastshard.vision._markers import plain_header, will_decode
 from fastshard.vision._pixels import from_channels
 
 SIZES = [(1, 1), (2, 19), (17, 2), (3, 3), (16, 16), (33, 47), (70, 31)]
@@ -126,6 +126,8 @@ def test_pillow_decodes_every_file_that_is_called_sure_to(options, monkeypatch):
         data = bytearray(intact)
         start = random.integers(20, len(data))
         data[start] = random.choice([0, 1, 17, 255, random.integers(256), data[start] ^ 1])
+        if header := plain_header(bytes(data)):
+            assert header[0] == PIL.Image.open(io.BytesIO(data)).size
         if will_decode(bytes(data)):
             accepted += 1
             PIL.Image.open(io.BytesIO(data)).load()
