@@ -163,7 +163,7 @@ GROUPS = {
                  ORIGINALS, peers=TRAINING_PEERS, seconds=3, timed="later", shorter=dict.fromkeys(PEERS, 2560)),
         Workload("peers-160px", "training transform, 160 px JPEGs", "training", 12_288, 3, SMALL, peers=TRAINING_PEERS,
                  seconds=3, shorter={name: 5120 for name in PEERS if name not in ("ffcv", "floor")}),
-        Workload("peers-text", "text and labels, shuffled batches of 256", "shuffled_text", 262_144, 2, Corpus("text"),
+        Workload("peers-text", "text and labels, shuffled batches of 256", "shuffled_text", 262_144, 3, Corpus("text"),
                  peers=TEXT_PEERS, seconds=3, shorter={"webdataset-pillow": 65_536}),
         Workload("peers-tensors", "ready tensors, with workers", "ready_tensors", 16_384, 2,
                  peers=TENSOR_PEERS, seconds=3, shorter=dict.fromkeys(TENSOR_PEERS, 8192)),
