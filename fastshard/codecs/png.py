@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 import PIL.Image
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 from PIL.ImageFile import ImageFile
 
 from fastshard.codecs._png import unfilter
@@ -31,7 +31,7 @@ def load_png(file: ImageFile, data: bytes) -> PIL.Image.Image | None:
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
     try:
         filtered = inflater.decompress(deflated, size + 1)
-    except isal_zlib.error:
+    except igzip_lib.IsalError:  # type: ignore[misc]  # its stub calls it an instance
         return None
     if len(filtered) != size or not inflater.eof or (pixels := unfilter(filtered, row_size, _CHANNELS[colour])) is None:
         return None
