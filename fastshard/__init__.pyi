@@ -90,10 +90,13 @@ from .datasets.pipeline import DataPipeline as DataPipeline
 from .datasets.shard_dataset import ShardDataset as ShardDataset
 from .datasets.webdataset import WebDataset as WebDataset
 from .errors import DecodingError as DecodingError, ShardError as ShardError, WorkerError as WorkerError
+from .integrations.replacing import replace_dataloader as replace_dataloader
 from .loader.dataloader import DataLoader as DataLoader
+from .loader.padding import padded as padded
 from .loader.webloader import WebLoader as WebLoader
 from .packing.choices import AmbiguousSourceError as AmbiguousSourceError
 from .packing.packer import pack as pack
+from .ranks.place import set_data_parallel as set_data_parallel
 from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .stages.fluent import FluidInterface as FluidInterface

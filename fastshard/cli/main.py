@@ -20,7 +20,7 @@ from fastshard import __version__
 from fastshard.cli.output import error_text, print_message, printable
 from fastshard.errors import WorkerError
 
-COMMANDS = ("pack", "info", "ls", "cat", "verify", "index", "show", "bench")
+COMMANDS = ("pack", "info", "ls", "cat", "verify", "index", "show", "bench", "run")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +43,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if getattr(args, "is_users_program", False):  # whose errors and warnings are its own
+        return args.run(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a key need not fit the locale
     try:

@@ -18,7 +18,7 @@ from fastshard.datasets.prefix import with_known_prefix
 from fastshard.datasets.seeds import DefaultSeed
 from fastshard.datasets.shardlists import ResampledShards
 from fastshard.engine.whole import Evening, run_whole
-from fastshard.integrations.guards import refuse_second_split
+from fastshard.integrations import hooks
 from fastshard.plan.counting import UNDOING, first_unpredictable, items_after
 from fastshard.plan.lengths import NoLength, length_of
 from fastshard.plan.order import Epoch
@@ -31,6 +31,8 @@ from fastshard.stages.stage import PipelineStage, name_of
 from fastshard.stages.trace import fused, must_fuse_itself
 
 Self = TypeVar("Self", bound="DataPipeline")
+
+hooks.install()  # every dataset and loader that a trainer could get wrong imports this module
 
 
 class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
@@ -115,7 +117,6 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next epoch, here and in the pipelines made from this one. Without it, epochs count up from 0."""
-        refuse_second_split(self)
         self.epoch_counter.choose(operator.index(epoch))
 
     def __getitem__(self, index: Any) -> Any:

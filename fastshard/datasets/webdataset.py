@@ -10,6 +10,7 @@ from typing import Any
 from fastshard.datasets.pipeline import DataPipeline
 from fastshard.datasets.seeds import DefaultSeed
 from fastshard.plan.shard_source import ShardSource, Splitter
+from fastshard.ranks.place import place_in
 from fastshard.shards.grouping import ReadOptions
 from fastshard.stages.fluent import FluidInterface
 from fastshard.stages.handlers import Handler, reraise_exception
@@ -27,6 +28,7 @@ class WebDataset(DataPipeline, FluidInterface):
     `interleave` is the number of shards read at once: by default 16 if the pipeline shuffles, else 1.
     `handler` decides about damaged shards, and `require_end=False` accepts ones without tar's end marker.
     A shuffled dataset splits itself over the ranks; `rank` and `world_size` say which, and `split` whether.
+    In their place, `group` takes a process group or a `DeviceMesh`.
     `epoch_size` makes an epoch so many samples long, over all ranks.
     Remote shards are kept in `cache_dir`, up to `cache_size` bytes. `storage_options` holds their credentials.
     `repeat`, `url_to_name`, `detshuffle` and `verbose` are accepted for programs written for webdataset, and unused.
@@ -56,10 +58,15 @@ class WebDataset(DataPipeline, FluidInterface):
         require_end: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         split: bool | None = None,
         epoch_size: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if group is not None:
+            if rank is not None or world_size is not None:
+                raise ValueError("pass either a group, or rank and world_size")
+            rank, world_size = place_in(group)
         if (rank is None) != (world_size is None) or (rank is not None and not 0 <= rank < (world_size or 0)):
             raise ValueError(f"rank and world_size go together, with 0 <= rank < world_size; got {rank}, {world_size}")
         if nodesplitter is not split_samples and (split is not None or rank is not None):

@@ -11,8 +11,6 @@ import torch.utils.data
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from fastshard.datasets.pipeline import DataPipeline, iterates_as_built
-from fastshard.integrations import lightning
-from fastshard.integrations.guards import NotForAccelerate
 from fastshard.loader import mapstyle, trial
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.progress import Tracker, unpack_keys
@@ -46,8 +44,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
     [[0, 1], [2, 3], [4]]
     """
-
-    timeout: Any = NotForAccelerate()  # one of the arguments that accelerate copies
 
     def __init__(
         self,
@@ -132,7 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain data that always has the same keys."""
-        return lightning.state_for_caller(self)
+        return self.checkpointer().state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration go on from a saved position."""
@@ -176,7 +172,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return LoaderIterator(self, self._target_device)
 
     def __iter__(self) -> LoaderIterator:
-        lightning.before_iteration(self)
         if self._tracker.evens:
             self._tracker.give_back_peek(self.checkpointer().counter, self.__len__)
         if isinstance(self._iterator, LoaderIterator) and not self._iterator.reusable:

@@ -16,6 +16,7 @@ _END = object()
 
 
 def inner_sampler(sampler: Any) -> Any:
+    sampler = getattr(sampler, "batch_sampler", sampler)  # of one that deals batches to the ranks
     return getattr(sampler, "sampler", sampler)
 
 

@@ -12,8 +12,6 @@ from typing import Any
 from fastshard.datasets.pipeline import DataPipeline
 from fastshard.datasets.seeds import DefaultSeed
 from fastshard.engine.messages import Delivery
-from fastshard.integrations import lightning
-from fastshard.integrations.guards import NotForAccelerate
 from fastshard.loader.dataloader import DataLoader, Reading
 from fastshard.loader.iterator import LoaderIterator
 from fastshard.loader.progress import Position, Run, Tracker, unpack_keys
@@ -46,7 +44,6 @@ class WebLoader(DataPipeline, FluidInterface):
     """
 
     traces_keys = False  # it keeps a trace of its own
-    dataset = NotForAccelerate()
 
     def __init__(self, *args: Any, **kw: Any) -> None:
         super().__init__(DataLoader(*args, **kw))
@@ -118,7 +115,7 @@ class WebLoader(DataPipeline, FluidInterface):
 
     def state_dict(self) -> dict[str, Any]:
         """As `DataLoader.state_dict`."""
-        return lightning.state_for_caller(self)
+        return self.checkpointer().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._is_plain:
@@ -164,7 +161,6 @@ class WebLoader(DataPipeline, FluidInterface):
         return as_padding(map(deliveries, itertools.count()), self._loader.stats)
 
     def __iter__(self) -> Iterator[Any]:
-        lightning.before_iteration(self)
         return self._plain_items() if self._is_plain else self._items()
 
     def _plain_items(self) -> Iterator[Any]:

@@ -106,7 +106,7 @@ def group_board() -> Board | None:
     member = membership()
     if member.store is None or member.world == 1:
         return None
-    group = id(dist.group.WORLD) if has_group() else None, member
+    group = id(dist.group.WORLD) if has_group() else None, member._replace(data_place=None)
     board = _boards.get(os.getpid())
     if board is None or board.group != group:
         board = _boards[os.getpid()] = Board(member, group)

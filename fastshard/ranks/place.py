@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -21,16 +22,24 @@ class StoreAddress(NamedTuple):
 
 
 class Membership(NamedTuple):
-    """A rank in a job. `store` is None without a process group, and `since` is when the rank's process began."""
+    """A rank in a job. `store` is None without a process group, and `since` is when the rank's process began.
+
+    `data_place` is (rank, world size) among those that get different data, where that is not all ranks.
+    """
 
     rank: int
     world: int
     store: StoreAddress | None
     since: float
+    data_place: tuple[int, int] | None = None
 
 
 # A spawned worker has no process group, so it is told its parent's.
 inherited: list[Membership] = []
+_data_places: dict[str, tuple[int, int]] = {}  # the "program"'s, which comes first, and the "trainer"'s
+
+_DATA_DIMENSIONS = {"dp", "ddp", "fsdp", "dp_replicate", "dp_shard", "replicate", "shard", "data", "data_parallel"}
+_MODEL_DIMENSIONS = {"tp", "cp", "pp", "tensor_parallel", "context_parallel", "pipeline_parallel"}
 
 
 def has_group() -> bool:
@@ -53,7 +62,8 @@ def _address() -> StoreAddress:
 def membership() -> Membership:
     """From the process group, else from RANK and WORLD_SIZE."""
     if has_group():
-        return Membership(dist.get_rank(), dist.get_world_size(), _address(), _STARTED)
+        data_place = _data_places.get("program") or _data_places.get("trainer")
+        return Membership(dist.get_rank(), dist.get_world_size(), _address(), _STARTED, data_place)
     if inherited and get_worker_info() is not None:
         return inherited[-1]
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -62,7 +72,48 @@ def membership() -> Membership:
 
 
 def rank_and_world(group: Any = None) -> tuple[int, int]:
-    return (dist.get_rank(group), dist.get_world_size(group)) if has_group() else membership()[:2]
+    """In `group`, or else among the ranks that get different data."""
+    if group is not None and has_group():
+        return place_in(group)
+    member = membership()
+    return member.data_place or member[:2]
+
+
+def place_in(group: Any) -> tuple[int, int]:
+    """(rank, size) in a process group, or along the data-parallel dimensions of a `DeviceMesh`."""
+    if not hasattr(group, "mesh_dim_names"):
+        if dist.get_rank(group) < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not in the group; pass each rank its own data-parallel group")
+        return dist.get_rank(group), dist.get_world_size(group)
+    names = group.mesh_dim_names or (None,) * group.ndim
+    if group.ndim > 1 and not set(names) <= _DATA_DIMENSIONS | _MODEL_DIMENSIONS:
+        raise ValueError(
+            f"cannot tell which of the mesh's dimensions {names} get different data. Pass that dimension alone to "
+            "fastshard.set_data_parallel, as in mesh['dp']."
+        )
+    if set(names) <= _MODEL_DIMENSIONS:  # its replicas follow each other
+        return dist.get_rank() // group.size(), dist.get_world_size() // group.size()
+    rank, world = 0, 1
+    for name, coordinate, size in zip(names, group.get_coordinate(), group.shape):
+        if name not in _MODEL_DIMENSIONS:
+            rank, world = rank * size + coordinate, world * size
+    return rank, world
+
+
+def set_data_parallel(group: Any) -> None:
+    """Splits all datasets over this process group, or this `DeviceMesh`'s data dimensions, and not over all ranks.
+
+    Ranks with the same place in their groups get the same batches. None undoes it.
+    """
+    _data_places.clear()
+    if group is not None:
+        _data_places["program"] = place_in(group)
+
+
+def follow_trainer(place: Callable[[], tuple[int, int]]) -> None:
+    """Takes the data-parallel place from a trainer, unless the program has set one."""
+    if has_group() and "program" not in _data_places:
+        _data_places["trainer"] = place()
 
 
 def worker_and_count() -> tuple[int, int]:

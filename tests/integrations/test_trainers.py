@@ -6,7 +6,7 @@ Their imports are slow, so this file also runs as a program that plays every sce
 import json
 import multiprocessing
 import os
-import socket
+import re
 import subprocess
 import sys
 import traceback
@@ -15,8 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 from shardlib import make_shards
+from trainer_checks import CHECKS, JOBS, resume_after_the_kill, run_until_killed
 
 import fastshard
+
+pytestmark = pytest.mark.timeout(180)
 
 SAMPLES, BATCH, EPOCHS = 24, 4, 3
 LIGHTNING = ["sized", "unsized", "webloader", "map_style"]
@@ -130,7 +133,8 @@ def play_accelerate(shards, folder, world, kind):
 
     def train(start=0, skips=False):
         accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=4), Model()
-        wrapped, batches = accelerator.prepare(model), prepare(accelerator, loader(shards, kind))
+        wrapped, batches = accelerator.prepare(model), loader(shards, kind)
+        batches = prepare(accelerator, batches) if kind == "sized" else accelerator.prepare(batches)
         if skips:
             skip_first_batches(batches, start)
         elif start:
@@ -172,77 +176,86 @@ def play_transformers(shards, folder, world, kind):
     return record(train(), [(str(step), step, train(step).seen) for step in (steps, steps + 2)])
 
 
-def play_unadapted(shards, folder, world, kind):
-    import accelerate
+def play_stock_trainer(shards, folder, world, kind):
     import transformers
 
-    from fastshard.integrations.accelerate import prepare
-
-    accelerator = accelerate.Accelerator(cpu=True)
-    if kind == "prepare":
-        accelerator.prepare(loader(shards))
-    elif kind == "skip":
-        accelerate.skip_first_batches(loader(shards), 1)
-    elif kind == "skip_webloader":
-        accelerate.skip_first_batches(loader(shards, "webloader"), 1)
-    elif kind == "skip_prepared":
-        accelerator.skip_first_batches(prepare(accelerator, loader(shards)), 1)
-    elif kind == "sampler":
-        prepare(accelerator, loader(shards, "map_style"))
-    else:
-        samples = dataset(shards, split=False) if kind == "unsplit" else dataset(shards)
-        args = arguments(folder, num_train_epochs=1, save_strategy="no")
-        transformers.Trainer(model := Model(), args, train_dataset=samples).train()
-        return record(model, [])
-    return {}
+    samples = dataset(shards, split=False) if kind == "unsplit" else dataset(shards)
+    args = arguments(folder, num_train_epochs=1, save_strategy="no", dataloader_num_workers=1)
+    transformers.Trainer(model := Model(), args, train_dataset=samples).train()
+    return record(model, [])
 
 
-REFUSED = ["prepare", "skip", "skip_webloader", "skip_prepared"]
 ADAPTED = {"accelerate": ["sized", "unsized", "webloader"], "transformers": TRAINER, "lightning": LIGHTNING}
-SCENARIOS = {"unadapted": [*REFUSED, "sampler", "unsplit", "trainer"], **ADAPTED}
+SCENARIOS = {"stock_trainer": ["sized", "unsplit"], **ADAPTED}
 
 
-def play(folder, rank, world, port):
+def join_group(folder, name, rank):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
+    torch.distributed.init_process_group("gloo", f"file://{folder}/{name}.store", rank=rank, world_size=2)
+
+
+def odd_shards(folder):
+    return sorted(map(str, folder.glob("odd/*.tar")))
+
+
+def die(folder, name, rank):
+    join_group(folder, name, rank)
+    run_until_killed(JOBS[name], odd_shards(folder), folder / name)
+
+
+def play(folder, rank, world, wanted):
     if world > 1:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
-        os.environ.update({name: str(value) for name, value in place.items()})
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
+        join_group(folder, "play", rank)
     shards, results = sorted(map(str, folder.glob("*.tar"))), {}
+    plays = {name: (check, odd_shards(folder), folder / f"{name}-{world}", world) for name, check in CHECKS.items()}
+    for name, job in JOBS.items() if world > 1 else ():
+        plays[f"killed {name}"] = resume_after_the_kill, job, odd_shards(folder), folder / name
     for library, kinds in SCENARIOS.items():
         for kind in kinds:
-            try:
-                result = globals()[f"play_{library}"](shards, folder / f"{library}-{kind}-{world}", world, kind)
-            except Exception:
-                result = {"error": traceback.format_exc()}
-            results[f"{library} {kind}"] = result
+            own = folder / f"{library}-{kind}-{world}"
+            plays[f"{library} {kind}"] = globals()[f"play_{library}"], shards, own, world, kind
+    for name, (function, *args) in plays.items():
+        try:
+            results[name] = (function(*args) if re.search(wanted, name) else None) or {}
+        except (Exception, pytest.fail.Exception):
+            results[name] = {"error": traceback.format_exc()}
+            print(f"{name}, rank {rank} of {world}:", results[name]["error"], file=sys.stderr, flush=True)
     (folder / f"{world}-{rank}.json").write_text(json.dumps(results))
 
 
-def main(folder):
-    import lightning  # noqa: F401
-
-    import fastshard.integrations.transformers  # noqa: F401
-
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    fork = multiprocessing.get_context("fork")  # all three share the imports
-    processes = [fork.Process(target=play, args=(folder, *place, port)) for place in [(0, 1), (0, 2), (1, 2)]]
+def side_by_side(target, calls):
+    fork = multiprocessing.get_context("fork")  # all share the imports
+    processes = [fork.Process(target=target, args=args) for args in calls]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
 
 
+def main(folder, wanted=""):
+    """`wanted` is a pattern for the scenarios to play."""
+    import lightning  # noqa: F401
+    import torch.distributed.checkpoint  # noqa: F401
+    from accelerate import skip_first_batches  # noqa: F401
+
+    import fastshard.integrations.transformers  # noqa: F401
+
+    (folder / "odd").mkdir()
+    make_shards(folder, [10, 3, 7, 4])
+    make_shards(folder / "odd", [43, 43, 43])
+    side_by_side(die, [(folder, name, rank) for name in JOBS if re.search(wanted, f"killed {name}") for rank in (0, 1)])
+    side_by_side(play, [(folder, *place, wanted) for place in [(0, 1), (0, 2), (1, 2)]])
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
-    make_shards(folder, [10, 3, 7, 4])
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     # coreutils' timeout ends the ranks too.
-    command = ["timeout", "-s", "KILL", "110", sys.executable, __file__, str(folder)]
+    command = ["timeout", "-s", "KILL", "170", sys.executable, __file__, str(folder)]
     run = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     assert len(list(folder.glob("?-?.json"))) == 3, run.stderr[-5000:]
     return lambda name, world: [json.loads((folder / f"{world}-{n}.json").read_text())[name] for n in range(world)]
@@ -285,26 +298,24 @@ def test_a_resumed_run_trains_on_what_the_unbroken_one_did(results, name, world)
 
 
 @worlds
-@pytest.mark.parametrize("kind", REFUSED)
-def test_accelerate_may_not_replace_a_loader(results, kind, world):
-    for rank in results(f"unadapted {kind}", world):
-        assert "from fastshard.integrations.accelerate." in rank["error"].splitlines()[-1]
+@pytest.mark.parametrize("kind", SCENARIOS["stock_trainer"])
+def test_the_stock_trainer_trains_on_each_sample_once(results, kind, world):
+    assert_each_sample_once(results(f"stock_trainer {kind}", world), 1)
+    assert kind == "unsplit" or all(rank["pooled"] for rank in results(f"stock_trainer {kind}", world))
 
 
-def test_prepare_refuses_a_sampler_that_does_not_split(results):
-    assert results("unadapted sampler", 1) == [{}]
-    assert all("sampler=DistributedSampler" in rank["error"] for rank in results("unadapted sampler", 2))
+@worlds
+@pytest.mark.parametrize("name", CHECKS)
+def test_that(results, name, world):
+    for rank in results(name, world):
+        assert "error" not in rank, rank["error"]
 
 
-@pytest.mark.parametrize(("kind", "world"), [("trainer", 1), ("unsplit", 1), ("unsplit", 2)])
-def test_the_stock_trainer_is_right_for_a_dataset_that_is_not_split(results, kind, world):
-    assert_each_sample_once(results(f"unadapted {kind}", world), 1)
-
-
-def test_the_stock_trainer_may_not_split_a_dataset_again(results):
-    for rank in results("unadapted trainer", 2):
-        assert "fastshard.integrations.transformers.Trainer" in rank["error"].splitlines()[-1]
+@pytest.mark.parametrize("name", JOBS)
+def test_a_killed_job_goes_on_from_its_checkpoint(results, name):
+    for rank in results(f"killed {name}", 2):
+        assert "error" not in rank, rank["error"]
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])
