@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.worker import _generate_state
 
 from fastshard.integrations.albumentations import share_generators, unshare_generators
+from fastshard.torch_private import generate_state
 
 
 def seed_worker(base_seed: int, worker: int) -> None:
     """Seeds as torch seeds its workers."""
     random.seed(base_seed + worker)
     torch.manual_seed(base_seed + worker)
-    np.random.seed(_generate_state(base_seed, worker))
+    np.random.seed(generate_state(base_seed, worker))
     share_generators()
 
 

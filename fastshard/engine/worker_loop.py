@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch.utils.data._utils import worker as torch_worker
-
 from fastshard.engine.messages import Command, Runner
 from fastshard.engine.parcels import SharedShelf, ShelfFile
 from fastshard.engine.seeding import seed_worker
 from fastshard.pool.worker import Link
 from fastshard.ranks.place import Membership, inherited
 from fastshard.shards.spool import Spool
+from fastshard.torch_private import worker as torch_worker
 
 
 class Post(NamedTuple):

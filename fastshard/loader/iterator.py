@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _sharding_worker_init_fn
 from torch.utils.data.graph_settings import apply_sharding
 
 from fastshard.engine.parcels import ShelfFile
@@ -22,7 +21,7 @@ from fastshard.loader.progress import Position, Run, unpack_keys
 from fastshard.loader.runners import Begin, seed_datapipe, start_in_worker
 from fastshard.loader.starting import Started, Starter
 from fastshard.loader.state import Checkpointer
-from fastshard.loader.transfer import Transfer
+from fastshard.loader.transfer import ReadAhead, Transfer
 from fastshard.loader.work import Kind
 from fastshard.plan.cursor import earliest_cut
 from fastshard.pool import arena
@@ -30,6 +29,7 @@ from fastshard.pool.pool import Pool
 from fastshard.ranks.board import group_board
 from fastshard.ranks.place import membership
 from fastshard.ranks.rank_check import RankCheck
+from fastshard.torch_private import BaseDataLoaderIter, sharding_worker_init_fn
 
 _ENDED = Started(iter(()))
 _FORGET_EVERY = 256  # batches
@@ -41,7 +41,7 @@ def _prepare_worker(dataset: Any, shared_seed: int | None, init_fn: Callable[[in
         init_fn(worker)
 
 
-class LoaderIterator(_BaseDataLoaderIter):
+class LoaderIterator(BaseDataLoaderIter):
     """torch's base class draws the seeds and starts the sampler, so both happen exactly as under torch.
 
     Nothing here may refer back to the iterator: leaving a loop must free it, and so stop its workers, at once.
@@ -82,7 +82,7 @@ class LoaderIterator(_BaseDataLoaderIter):
             raise AssertionError("prefetch_factor must be greater than 0")
         init_fn, context = loader.worker_init_fn, loader.multiprocessing_context or torch.multiprocessing
         if is_datapipe:
-            init_fn = functools.partial(_sharding_worker_init_fn, init_fn, self._world_size, self._rank)
+            init_fn = functools.partial(sharding_worker_init_fn, init_fn, self._world_size, self._rank)
         if starter.is_streamed and work.plan is not None:
             starter.streams = StreamReader(context, work.plan.shard_sources, self._timeout)
         work.nested_epochs(work.epoch(self._counter.value))  # ranks agree on seeds before the workers copy them
@@ -98,6 +98,8 @@ class LoaderIterator(_BaseDataLoaderIter):
         )
         started = perf_counter()
         starter.pool = Pool(context, self._num_workers, job)
+        if self._transfer is not None:
+            starter.read_ahead = functools.partial(ReadAhead, self._transfer)
         self._reset(loader, first_iter=True)
         self._tracker.latest.stats.started = started
 
@@ -190,8 +192,6 @@ class LoaderIterator(_BaseDataLoaderIter):
             self._check.advance()
         if self._transfer is not None:
             batch = self._transfer.finish(batch)
-            for upcoming in self._started.upcoming():
-                self._transfer.start(upcoming)
         self._num_yielded += 1
         if self._num_yielded - 1 == self._IterableDataset_len_called and self._starter.work.plan is None:
             warnings.warn(

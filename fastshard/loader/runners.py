@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterDataPipe
-from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from torch.utils.data.graph_settings import apply_random_seed
 
 from fastshard.datasets.nested import epochs_for
@@ -28,6 +27,7 @@ from fastshard.pool.collate import faster
 from fastshard.shards.spool import Spool
 from fastshard.stages._loops import own_key
 from fastshard.stages.trace import Enclosure, Fetching, Trace, count_samples, current_trace
+from fastshard.torch_private import IterableDatasetFetcher
 
 
 class Begin(NamedTuple):
@@ -97,7 +97,7 @@ class WholeRunner:
                 trace.key = list(map(own_key, samples)) if type(samples[0]) is dict else [None] * len(samples)
             return collate_fn(samples)
 
-        fetcher = self._fetcher = _IterableDatasetFetcher(work.dataset, batching, collate, work.drop_last)
+        fetcher = self._fetcher = IterableDatasetFetcher(work.dataset, batching, collate, work.drop_last)
         fetcher.ended = ended
 
         def fetch() -> Any:

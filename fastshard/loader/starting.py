@@ -102,6 +102,7 @@ class Starter:
     timeout: float
     pool: Pool | None = None
     streams: StreamReader | None = None
+    read_ahead: Callable[[Iterator[Delivery]], Iterator[Delivery]] = iter
 
     def __post_init__(self) -> None:
         # With a shuffle buffer, samples arrive in plain lists and are collated after it.
@@ -121,11 +122,11 @@ class Starter:
 
     def start(self, run: Run, begin: Begin, sampler_iter: Iterator[Any], evens: bool) -> Started:
         if self.work.kind is Kind.SAMPLED:
-            return self._sampled(run, begin, sampler_iter)
+            return Started(self.read_ahead(self._sampled(run, begin, sampler_iter).deliveries))
         started = self._iterable(run, begin)
         done = run.position.mark.batches if run.position.mark else 0
         steps, plan, board = self._steps(run) if evens else None, self.work.plan, group_board()
-        deliveries, peers, poster = started.deliveries, None, None
+        deliveries, peers, poster = self.read_ahead(started.deliveries), None, None
         if board is not None and plan is not None and plan.may_vary and run.chunking and run.chunking.lane.world > 1:
             (poster := PlacePoster(board, plan, run))()
         if board is not None and (poster or (steps and steps.pads and (plan is None or plan.may_vary))):

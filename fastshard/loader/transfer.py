@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
+
+from fastshard.engine.messages import Delivery
+from fastshard.torch_private import pin_memory
 
 
-def _map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Applies `function` to the tensors in a batch, and to whatever else has a `to` method."""
-    if callable(getattr(batch, "to", None)):
+def _map_movable(function: Callable[[Any], Any], batch: Any, enters: bool = False) -> Any:
+    """Applies `function` to a batch's tensors, and to other things with a `to` method. It `enters` mappings."""
+    if callable(getattr(batch, "to", None)) and not (enters and isinstance(batch, MutableMapping)):
         return function(batch)
     if isinstance(batch, Mapping):
-        moved = {key: _map_movable(function, value) for key, value in batch.items()}
+        moved = {key: _map_movable(function, value, enters) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return moved
         (clone := copy.copy(batch)).update(moved)
         return clone
     if isinstance(batch, (list, tuple)):
-        parts = [_map_movable(function, part) for part in batch]
+        parts = [_map_movable(function, part, enters) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     return batch
 
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def _pinned(value: Any) -> Any:
+    return value.pin_memory() if _is_dense(value) and value.is_cpu else value
 
 
 def _prepare_thread(device_index: int | None) -> None:
@@ -52,7 +59,7 @@ class Transfer:
         )
         # Its thread ends when it is dropped, so that thread must keep no reference to this object.
         self._thread: ThreadPoolExecutor | None = None
-        self._ahead: tuple[Any, Future[Any]] | None = None
+        self._ahead: deque[tuple[Any, Future[Any]]] = deque()
 
     def _copy(self, batch: Any) -> tuple[Any, Any]:
         if self._pin:
@@ -61,36 +68,70 @@ class Transfer:
             return batch, None
 
         def upload(value: Any) -> Any:
-            if not (_is_dense(value) and value.is_cpu):
-                return value
-            return value.pin_memory().to(self._device, non_blocking=True)
+            if isinstance(value, MutableMapping):  # its own `to` knows what must stay behind
+                return _map_movable(_pinned, value, enters=True).to(self._device)
+            return _pinned(value).to(self._device, non_blocking=True) if _is_dense(value) and value.is_cpu else value
 
         with torch.cuda.stream(self._stream):
             return _map_movable(upload, batch), self._stream.record_event()
 
     def start(self, batch: Any) -> None:
-        """Begins on a batch that `finish` will be asked for next."""
+        """Begins on a batch. `finish` will be asked for them in this order, but perhaps not for all."""
         if self._thread is None:
             self._thread = ThreadPoolExecutor(1, "fastshard-transfer", _prepare_thread, (self._index,))
-        self._ahead = batch, self._thread.submit(self._copy, batch)
+        self._ahead.append((batch, self._thread.submit(self._copy, batch)))
+        if len(self._ahead) > 2:  # a replay has discarded it
+            self._ahead.popleft()[1].cancel()
 
     def close(self) -> None:
-        """Lets go of the thread and of the batch that was started. A later `start` makes a new thread."""
-        self._ahead = self._thread = None
+        """Lets go of the thread and of the batches that were started. A later `start` makes a new thread."""
+        self._ahead.clear()
+        self._thread = None
 
     def finish(self, batch: Any) -> Any:
-        ahead, self._ahead = self._ahead, None
-        batch, copied = ahead[1].result() if ahead is not None and ahead[0] is batch else self._copy(batch)
+        while self._ahead and self._ahead[0][0] is not batch:
+            self._ahead.popleft()
+        batch, copied = self._ahead.popleft()[1].result() if self._ahead else self._copy(batch)
         if self._device is None:
             return batch
-        stream = None if copied is None else torch.cuda.current_stream(self._device)
-        if stream is not None:
+        if copied is not None:
+            stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
 
-        def hand_over(value: Any) -> Any:
-            value = value.to(self._device)  # moves what was not uploaded
-            if stream is not None and _is_dense(value):
-                value.record_stream(stream)
-            return value
+            def hand_over(value: Any) -> Any:
+                if _is_dense(value) and value.is_cuda:
+                    value.record_stream(stream)
+                return value
 
-        return _map_movable(hand_over, batch)
+            _map_movable(hand_over, batch, enters=True)
+        return _map_movable(lambda value: value.to(self._device), batch)  # moves what was not uploaded
+
+
+class ReadAhead:
+    """Gives a batch once the next has arrived, so that its copy overlaps that wait when loading is the limit.
+
+    The workers are asked from the training thread alone, and an error keeps its place in the order.
+    """
+
+    def __init__(self, transfer: Transfer, source: Iterator[Delivery]) -> None:
+        self._transfer, self._source = transfer, source
+        self._held: deque[Delivery | Exception | None] = deque()  # None is the end
+
+    def __iter__(self) -> ReadAhead:
+        return self
+
+    def __next__(self) -> Delivery:
+        held = self._held
+        while not held or (len(held) == 1 and isinstance(held[0], Delivery)):
+            try:
+                held.append(delivery := next(self._source, None))
+            except Exception as error:
+                held.append(error)
+            else:
+                if delivery is not None:
+                    self._transfer.start(delivery.item)
+        if isinstance(first := held[0], Delivery):
+            held.popleft()
+            return first
+        del first  # or the traceback would keep the loader's workers alive
+        raise held.popleft() or StopIteration  # type: ignore[misc]

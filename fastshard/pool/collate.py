@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as stock
 
 from fastshard.pool import arena
 from fastshard.pool.rows import stacked_in_place
+from fastshard.torch_private import collate as stock
 
 _STOCK_FUNCTIONS = {
     torch.Tensor: stock.collate_tensor_fn,

@@ -16,7 +16,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from fastshard.ranks.place import Membership, default_store, has_group, membership
+from fastshard.ranks.place import Membership, has_group, membership
+from fastshard.torch_private import default_store
 
 _TIMEOUT = datetime.timedelta(seconds=10)
 POLL_SECONDS = 0.01

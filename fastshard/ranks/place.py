@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from fastshard.torch_private import default_store
+
 _STARTED = time.time()
 
 
@@ -44,10 +46,6 @@ _MODEL_DIMENSIONS = {"tp", "cp", "pp", "tensor_parallel", "context_parallel", "p
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
 
 
 def _address() -> StoreAddress:

@@ -3,7 +3,9 @@
 import gc
 import itertools
 import threading
+import time
 import weakref
+from collections import UserDict
 
 import pytest
 import torch
@@ -46,3 +48,41 @@ def test_whole_and_broken_epochs_leave_no_thread(options):
     del loader
     gc.collect()
     assert threads_end()
+
+
+class Slow(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        for number in range(24):
+            time.sleep(0.002)
+            yield number
+
+
+@pytest.mark.parametrize("shuffle_buffer", [0, 4])
+def test_the_training_thread_copies_nothing_when_loading_is_the_limit(monkeypatch, shuffle_buffer):
+    threads, copy = [], Transfer._copy
+    monkeypatch.setattr(Transfer, "_copy", lambda *args: threads.append(threading.current_thread()) or copy(*args))
+    batches = list(DataLoader(Slow(), 4, num_workers=1, device="meta", shuffle_buffer=shuffle_buffer))
+    assert [batch.device.type for batch in batches] == ["meta"] * 6
+    assert len(threads) == 6 and threading.current_thread() not in threads
+
+
+def test_reading_ahead_changes_neither_an_errors_place_nor_the_state():
+    loader = DataLoader([1, 2, 0, 4], None, num_workers=1, collate_fn=(4).__floordiv__, device="cpu")
+    batches = iter(loader)
+    assert [next(batches), next(batches), loader.state_dict()["batches"]] == [4, 2, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [1]
+
+
+class Encoding(UserDict):
+    """Like transformers' `BatchEncoding`."""
+
+    def to(self, device):
+        return Encoding({key: value.to(device) for key, value in self.items()})
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+def test_a_mapping_with_a_to_method_keeps_its_class(device):
+    (batch,) = DataLoader([Encoding(ids=torch.ones(2))], None, collate_fn=Encoding, num_workers=1, device=device)
+    assert type(batch) is Encoding and batch["ids"].device.type == device
