@@ -21,6 +21,7 @@ from fastshard.loader.indices import inner_sampler
 from fastshard.loader.padding import from_all_ranks
 from fastshard.loader.sharing import LOADERS, allow_split, base_of, changed, may_end_unevenly, plans_in, splits_itself
 from fastshard.loader.webloader import WebLoader
+from fastshard.ranks.board import group_board
 from fastshard.ranks.place import follow_trainer, membership, place_in, rank_and_world
 
 __all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
@@ -98,6 +99,9 @@ def prepare_data_loader(original: Original, *args: Any, **kw: Any) -> Any:
     if options["split_batches"] and rank_and_world()[1] > 1:
         raise ValueError("each rank loads its own batches of this dataset, so split_batches must be off")
     allow_split(base.dataset)
+    if group_board() is not None and any(plan.is_shuffled for plan in plans_in(base.dataset)):
+        base.checkpointer().next_run()  # agrees on the seeds, while rank 0 and its store are certain to be there
+        from_all_ranks(None)
     return PreparedLoader(loader, **placing, pads=options["even_batches"] and may_end_unevenly(base.dataset))
 
 

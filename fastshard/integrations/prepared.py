@@ -128,7 +128,7 @@ class PreparedLoader(Prepared):
         if dealer.drop_last or not getattr(dealer, "even_batches", True):
             return step
         rank, world = dealer.process_index, dealer.num_processes
-        whole = dealer.dataset if dealer is base.dataset else getattr(dealer.batch_sampler, "sampler", None)
+        whole = getattr(dealer.batch_sampler, "sampler", None) if dealer is sampler else dealer.dataset
         if dealer.batch_size is None or whole is None:
             return step if rank <= (dealer.total_length - 1) % world else step._replace(real=0)
         if (samples := _length(whole)) is None:
