@@ -38,7 +38,7 @@ class Membership(NamedTuple):
 
 # A spawned worker has no process group, so it is told its parent's.
 inherited: list[Membership] = []
-_data_places: dict[str, tuple[int, int]] = {}  # the "program"'s, which comes first, and the "trainer"'s
+_data_places: dict[str, tuple[int, int] | None] = {}  # the "program"'s, which comes first, and the "trainer"'s
 
 _DATA_DIMENSIONS = {"dp", "ddp", "fsdp", "dp_replicate", "dp_shard", "replicate", "shard", "data", "data_parallel"}
 _MODEL_DIMENSIONS = {"tp", "cp", "pp", "tensor_parallel", "context_parallel", "pipeline_parallel"}
@@ -111,7 +111,8 @@ def set_data_parallel(group: Any) -> None:
 def follow_trainer(place: Callable[[], tuple[int, int]]) -> None:
     """Takes the data-parallel place from a trainer, unless the program has set one."""
     if has_group() and "program" not in _data_places:
-        _data_places["trainer"] = place()
+        own = place()
+        _data_places["trainer"] = own if own[1] < dist.get_world_size() else None
 
 
 def worker_and_count() -> tuple[int, int]:
