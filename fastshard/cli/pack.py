@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--label-column", metavar="NAME", help="the column of labels, or '*' if each class has a column of 0 and 1")
     add("--caption-column", metavar="NAME", help="the column of captions, or of a document's text")
     add("--split-column", metavar="NAME", help="the column that says train, test and so on")
+    add("--presence-column", metavar="NAME", help="the column whose 0 says that a row's label does not apply")
     add("--label-separator", metavar="TEXT", help="what parts several labels in a cell, or '' for nothing")
     add("--repeats", choices=REPEATS, help="a sample for each of a file's rows and captions, or one for all")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="between cells, such as ';', tab or space")

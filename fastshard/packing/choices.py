@@ -30,6 +30,7 @@ class Choices:
     label_column: str | None = None
     caption_column: str | None = None
     split_column: str | None = None
+    presence_column: str | None = None
     label_separator: str | None = None
     repeats: str | None = None
     delimiter: str | None = None

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastshard.codecs.images import IMAGE_EXTENSIONS
@@ -78,6 +78,10 @@ class Source:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_unread(self, table: str, parts: Sequence[str]) -> None:
+        if parts:
+            self.note(f"These parts of {table} fit none of its rows, and were not packed: {', '.join(parts)}.")
 
     def examine(self, path: str) -> File | None:
         """The file at `path`, or None after recording why it is left out."""

@@ -27,6 +27,7 @@ from fastshard.shards.destinations import Destination
 from fastshard.shards.indexfile import read_header, read_table
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.urls import SIDECAR_SUFFIX
+from fastshard.tar.ending import ending
 
 _SPOOL_SAMPLES = 1 << 16
 _BUFFER = 1 << 20
@@ -108,14 +109,20 @@ def write_hand(hand: Hand, place: Place, name: str, tick: Tick | None = None) ->
             shard.upload.write(data)
             if tick:
                 tick(samples)
-        size = int(rows[:, _LENGTH].sum()) + 2 * tarfile.BLOCKSIZE
-        shard.upload.write(bytes(2 * tarfile.BLOCKSIZE + (padding := -size % tarfile.RECORDSIZE)))
+        size = int(rows[:, _LENGTH].sum())
+        shard.upload.write(end := ending(size))
         shard.checksums.extend(rows[:, _CHECKSUM].tolist())
         shard.publish()
     finally:
         shard.upload.abort()
     shard.write_index()
-    receipt: dict[str, Any] = {"samples": len(rows), "bytes": size + padding, "fields": {}, "left_out": [], "notes": {}}
+    receipt: dict[str, Any] = {
+        "samples": len(rows),
+        "bytes": size + len(end),
+        "fields": {},
+        "left_out": [],
+        "notes": {},
+    }
     place.save(name + ".json", receipt)
     return len(rows)
 

@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fastshard.packing.files import File
+from fastshard.storage.compression import decompressed
+from fastshard.storage.copies import fill_copy
 from fastshard.storage.store import Store
 from fastshard.storage.streams import is_stream
 from fastshard.storage.urls import SHARD_SUFFIXES
@@ -99,10 +101,10 @@ class Tree(contextlib.ExitStack):
         make = tempfile.NamedTemporaryFile if self._shared else tempfile.TemporaryFile
         copy = self.enter_context(make(dir=self._scratch, prefix=".fastshard-"))
         try:
-            copy.writelines(archive.pieces(Store()))
+            with archive.open(Store()) as stored:
+                fill_copy(copy, decompressed(stored), self._scratch)
         except OSError as error:
-            raise OSError(f"cannot expand {archive.path} in {self._scratch}: {error}") from None
-        copy.flush()
+            raise OSError(f"cannot expand {archive.path}: {error}") from None
         return copy.name if self._shared else f"/dev/fd/{copy.fileno()}"
 
 

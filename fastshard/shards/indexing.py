@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -34,6 +33,7 @@ from fastshard.shards.scan import Scan, scan_headers
 from fastshard.shards.seekpoints import write_seek_points
 from fastshard.shards.sidecars import ABSENT_REMOTELY, TAIL, probe, sidecar_path
 from fastshard.shards.threads import SCAN_THREADS, in_threads
+from fastshard.storage.copies import fill_copy
 from fastshard.storage.files import open_file, stamp_of
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import Store, beside
@@ -92,8 +92,7 @@ def index_shard(
         raise ValueError(f"there is no place for an index beside {redacted(url)}; give its path or its unsigned URL")
     else:
         with tempfile.TemporaryFile() as copy, gopen(url, storage_options=storage_options) as source:
-            shutil.copyfileobj(source, copy, 1 << 20)
-            copy.flush()
+            fill_copy(copy, source)
             index = _index_as(url, copy.fileno(), require_end)
         if force or _is_due(url, index, name, Store(storage_options)):
             with open_upload(name, storage_options) as upload:

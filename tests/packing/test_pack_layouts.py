@@ -257,10 +257,48 @@ CLEAR = {
     "attributes": ("l.csv --label-column '*'", THREE,
                    {"l.csv": "file,bald,male\n1.jpg,1,1\n2.jpg,-1,1\n3.jpg,-1,-1\n"},
                    "[0, 1]; [1]; []"),
+    "a split in each list": ("a.csv b.csv", THREE, {"a.csv": "file,label,split\n1.jpg,5,train\n",
+                             "b.csv": "file,label,split\n2.jpg,6,test\n"}, "test: 6 | train: 5"),
+    "a split in each table": ("a.jsonl b.jsonl", "", {"a.jsonl": lines({"text": "a", "part": "train"}),
+                              "b.jsonl": lines({"text": "b", "part": "test"})}, "test: b | train: a"),
+    "a second array": ("l.json", THREE, {"l.json": json.dumps({"data": [{"file": "1.jpg", "label": 4}],
+                       "test": [{"file": "2.jpg", "label": 5}], "categories": [{"id": 4}]})}, "data: 4 | test: 5"),
+    "parallel arrays": ("l.json", "a/1.jpg b/2.jpg", {"l.json": json.dumps({"images": ["a/1.jpg", "b/2.jpg"],
+                        "labels": [7, 7], "classes": ["x", "y", "z"]})}, "7; 7"),
+    "parallel lists of labels": ("l.json", THREE, {"l.json": json.dumps({"labels": [[1, 2], [3]],
+                                 "files": ["1.jpg", "2.jpg"]})}, "[1, 2]; [3]"),
+    "parallel documents": ("l.json", "", {"l.json": '{"text": ["a", "b"], "label": [3, 1]}'}, "3 a; 1 b"),
+    "pandas' split": ("l.json", THREE, {"l.json": json.dumps({"columns": ["file", "label"], "index": [0, 1],
+                      "data": [["1.jpg", 8], ["2.jpg", 3]]})}, "8; 3"),
+    "coco ids as text": ("c.json", THREE, {"c.json": coco([{"image_id": "7", "caption": "a"},
+                         {"image_id": "008", "caption": "b"}])}, "a; b"),
+    "merged cells": ("l.csv --repeats merge", THREE, {"l.csv": "file,label\n1.jpg,a|b\n1.jpg,c|a\n2.jpg,b\n"},
+                     "[0, 1, 2]; [1]"),
+    "merged lists": ("l.jsonl --repeats merge", THREE, {"l.jsonl": lines({"file": "1.jpg", "label": ["a|b"]},
+                     {"file": "1.jpg", "label": ["c"]})}, "[0, 1]"),
+    "a document without text": ("d.jsonl", "", {"d.jsonl": lines({"text": "a"}, {"text": None}, {"n": 1})}, "a"),
+    "a book in a cell": ("d.csv", "", {"d.csv": 'text,label\n"' + "a b\n" * 50_000 + 'c",1\n'},
+                         "1 " + "a b\n" * 50_000 + "c"),
+    "open images merged": ("l.csv --presence-column Confidence --repeats merge", THREE, {"l.csv":
+                           "ImageID,LabelName,Confidence\n1,a,0\n1,b,1\n1,c,1\n2,b,0\n"}, "[1, 2]; []"),
 }
 
 # With the result of each printed command, in their order.
 AMBIGUOUS = {
+    "a name against a column": ("train.csv val.csv", THREE, {"train.csv": "file,label,split\n1.jpg,5,test\n",
+                                "val.csv": "file,label,split\n2.jpg,6,val\n"}, "split: 'test'",
+                                ["test: 5 | val: 6", "train: 5 | val: 6"]),
+    "trains, then a bus": ("d.jsonl", "", {"d.jsonl": lines(*[{"text": "a", "by": "train"}] * 200,
+                           {"text": "b", "by": "bus"})}, "bus",
+                           ["bus: b | train: " + "; ".join("a" * 200), "; ".join("a" * 200 + "b")]),
+    "arrays of files": ("l.json", "1.jpg 1.png", {"l.json": '{"images": ["1.jpg"], "masks": ["1.png"]}'}, "1.png",
+                        ["images.jpg+masks.png", "0=images; 1=masks"]),
+    "open images": ("l.csv", THREE, {"l.csv": "ImageID,Source,LabelName,Confidence\n1,v,/m/a,0\n2,v,/m/b,1\n"},
+                    "Confidence: '0'", ["1=/m/b", "0=/m/a; 1=/m/b"]),
+    "denied documents": ("d.jsonl", "", {"d.jsonl": lines({"text": "a", "label": 4, "present": False},
+                         {"text": "b", "label": 5, "present": True})}, "False", ["5 b", "4 a; 5 b"]),
+    "row numbers": ("l.txt", THREE, {"l.txt": "1.jpg 0\n2.jpg 1\n3.jpg 2\n"}, "'2'",
+                    ["0; 1; 2", "jpg+json; jpg+json; jpg+json"]),
     "two levels": (".", "greek/a/1.png greek/b/2.png latin/a/3.png latin/c/4.png", {}, "greek/a/1.png",
                    ["0=greek; 0=greek; 1=latin; 1=latin", "0=greek/a; 1=greek/b; 2=latin/a; 3=latin/c",
                    "png; png; png; png"]),
@@ -385,8 +423,24 @@ def test_a_list_whose_files_are_elsewhere_is_not_taken_for_documents(lay_out, ca
     lay_out("x/1.jpg", {"l.jsonl": lines({"image": "1.jpg", "text": "hi"})})
     shutil.make_archive("../photos", "zip", ".", "x")
     shutil.rmtree("x")
-    assert pack("l.jsonl") == 1 and "--root" in capsys.readouterr().err
+    assert pack("l.jsonl") == 1
+    question, *rest = capsys.readouterr().err.splitlines()
+    assert "--root" in question and not any("--root" in line for line in rest)
     assert pack("l.jsonl --root ../photos.zip") == 0 and list(read("../out")["x/1"]) == ["jpg", "txt"]
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "said"),
+    [
+        ('{"images": ["1.jpg", "2.jpg", "3.jpg"], "labels": [1, 1]}', 1, "2 entries of 'labels'"),
+        ('{"images": ["1.jpg"], "tags": ["a", "b"]}', 0, "not packed: 'tags'"),
+        (coco([{"image_id": "x", "caption": "a"}]), 1, "such as 'x'"),
+        (coco([{"image_id": 7, "caption": "a"}, {"image_id": 1, "caption": "b"}]), 0, "1 of the annotations"),
+    ],
+)
+def test_no_array_of_a_json_file_is_dropped_in_silence(lay_out, capsys, text, status, said):
+    lay_out(THREE, {"l.json": text})
+    assert pack("l.json") == status and said in "".join(capsys.readouterr())
 
 
 def test_a_label_outside_the_given_classes_is_refused(lay_out, capsys):

@@ -193,3 +193,21 @@ def test_a_datasets_items_become_fields_by_their_types(tmp_path, dataset, expect
     report = fastshard.pack(dataset, tmp_path / "out", shuffle=False)
     *_, last = fastshard.WebDataset(report.urls, shardshuffle=False).decode()
     assert {name: np.asarray(value).tolist() for name, value in last.items() if name[0] != "_"} == expected
+
+
+@pytest.mark.parametrize("options", [{"own_numbers": False}, {"classes": sorted(map(str, range(100)))}])
+def test_all_of_a_datasets_labels_are_renumbered(tmp_path, options):
+    report = fastshard.pack([(np.ones(1), n) for n in range(100)], tmp_path, shuffle=False, **options)
+    assert [report.classes[int(one["cls"])] for one in read(tmp_path).values()] == list(map(str, range(100)))
+
+
+def test_a_caption_that_changes_its_name_late_is_a_question(tmp_path):
+    with (source := documents(tmp_path / "d.jsonl", 300)).open("a") as file:
+        file.write('{"content": "late"}\n')
+    with pytest.raises(fastshard.AmbiguousSourceError, match="line 301 has 'content'") as caught:
+        fastshard.pack(source, tmp_path / "out")
+    assert not list(tmp_path.glob("out/*.tar"))
+    keep, leave = caught.value.readings.values()
+    assert fastshard.pack(source, tmp_path / "out", **keep).fields == {"json": 301}
+    report = fastshard.pack(source, tmp_path / "other", **leave)
+    assert report.fields["txt"] == 300 and report.left_out == [(f"{source}, line 301", "no caption")]

@@ -59,7 +59,8 @@ def _encoded(image: Image.Image, extension: str, quality: int | None) -> bytes:
 
 def captions_of(cells: Iterable[Any], repeats: str | None) -> list[bytes]:
     """The texts in cells that may hold lists of them: each by itself or, if merged, one a line."""
-    texts = [_text(part) for cell in cells for part in (cell if isinstance(cell, (list, tuple)) else [cell])]
+    parts = (part for cell in cells for part in (cell if isinstance(cell, (list, tuple)) else [cell]))
+    texts = [_text(part) for part in parts if part is not None]
     return [b"\n".join(texts)] if repeats == "merge" or not texts else texts
 
 

@@ -18,6 +18,7 @@ from fastshard.packing.reading.tables import Row, Table
 FILES = re.compile(r"(image|img|audio|video|wav|photo|picture|file)s?(file)?(name|path|id)?|path|fname")
 BOX = ("xmin", "ymin", "xmax", "ymax")
 EACH_COLUMN = "*"  # as the label column: each column of 0 and 1 is a class
+UNASSIGNED = "unassigned"  # the split of a row that names none
 _LABELS = re.compile(
     r"(fine|coarse|true|gt)?(label|class|classe|cls|category|categorie|target)s?"
     r"(name|id|idx|index|number|num|no|code|text|str)?s?"
@@ -26,6 +27,7 @@ _CAPTIONS = re.compile(r"(caption|text|txt|prompt|transcript|transcription|sente
 _TITLES = re.compile(r"title|description|desc|alt|alttext|comment|content|review|document|body")
 _SPLITS = re.compile(r"(data)?(split|set|subset|partition|usage|phase|stage|group)")
 _DIVIDES = re.compile(r"(?i)[\W_](split|partition)\.")  # as list_eval_partition.txt, whose numbers are no labels
+_PRESENCE = re.compile(r"confidence|presence|(is)?(present|positive)")
 # What no one would take for a label or a caption.
 _DETAILS = re.compile(
     r"(unnamed0|index|idx|id|uid|uuid|key|url|.*url|width|height|size|duration|license|date.*|time.*|md5|sha\d+|hash"
@@ -45,6 +47,7 @@ class Roles(NamedTuple):
     caption: str | None
     split: str | None
     by_content: bool = False  # no name says that these are the labels
+    presence: str | None = None  # may say that a row's label does not apply
 
 
 def plain(name: str) -> str:
@@ -84,7 +87,7 @@ def assign(table: Table, rows: Sequence[Row], files: Collection[str], source: So
     """
     columns, choices = columns_of(rows), source.choices
     asked: dict[str, str | None] = {}
-    for role in "label", "caption", "split":
+    for role in "label", "caption", "split", "presence":
         if (name := getattr(choices, f"{role}_column")) is not None:
             absent = optional and plain(name) not in map(plain, columns)
             asked[role] = named(columns, name, table) if name and not absent else None
@@ -92,22 +95,24 @@ def assign(table: Table, rows: Sequence[Row], files: Collection[str], source: So
     filled = [name for name in free if any(row.get(name) not in ("", None) for row in rows)]
     split = asked["split"] if "split" in asked else _split_column(filled, rows) if choices.splits is not False else None
     filled = [name for name in filled if name != split]
+    presence = asked.get("presence", next((name for name in filled if _PRESENCE.fullmatch(plain(name))), None))
     caption = asked["caption"] if "caption" in asked else _caption_column(table, filled, rows)
     if "label" in asked:
         labels = [asked["label"]] if asked["label"] else []
     else:
-        labels = [name for name in free if _names_labels(name) and _holds_labels(name, rows)]
+        labels = [name for name in free if names_labels(name) and _holds_labels(name, rows)]
         labels = [name for name in labels if name in filled] or labels[:1]
         if len(labels) == 1 and files and not caption and "caption" not in asked:
             _check_classes(table, labels[0], rows)
     unknown = [name for name in filled if not _is_detail(name, rows) and _holds_labels(name, rows)]
     unknown = [name for name in unknown if not counts_rows(name, rows)] or unknown
     if labels or caption or not unknown or not files or {"label", "caption"} <= asked.keys():
-        return Roles(tuple(labels), caption, split)
+        return Roles(tuple(labels), caption, split, presence=presence)
     # Among other named columns, the last unknown one may be just one more detail.
     alone = sum(not counts_rows(name, rows) and plain(name) not in ("id", *BOX) for name in filled) < 2
     alone = alone and not _DIVIDES.search(os.path.basename(table.name))
-    return _by_content(table, rows, unknown, asked.keys(), alone, source)._replace(split=split)
+    roles = _by_content(table, rows, unknown, files, asked.keys(), alone, source)
+    return roles._replace(split=split, presence=presence)
 
 
 def settle(table: Table, columns: Sequence[str], found: Collection[tuple[Label, ...]], source: Source) -> int:
@@ -141,7 +146,51 @@ def settle(table: Table, columns: Sequence[str], found: Collection[tuple[Label, 
 def split_name(cell: Any) -> str:
     """For a folder, and the same however the cell is spelled."""
     text = unicodedata.normalize("NFKC", "" if cell is None else str(cell)).lower()
-    return re.sub(r"[^\w+-]+", "_", text).strip("_") or "unassigned"
+    return re.sub(r"[^\w+-]+", "_", text).strip("_") or UNASSIGNED
+
+
+def sole_split(table: Table, column: str, value: str, by_name: str, source: Source) -> str:
+    """The split of a table whose split column holds one `value`, and whose own name says `by_name`."""
+    if value == UNASSIGNED:
+        return by_name
+    if not by_name or source.choices.split_column:
+        return value
+    if kind_of(value) != kind_of(by_name):
+        raise AmbiguousSourceError(
+            f"{table.name} is named as the split {by_name!r}, but its rows say otherwise",
+            [f"{column}: {value!r}"],
+            {"If the rows are right": {"split_column": column}, "If the name is right": {"split_column": ""}},
+        )
+    return max(by_name, value, key=lambda name: len(words_of(name)))  # `test_hard` says more than `test`
+
+
+def holds_splits(column: str, values: Collection[str]) -> bool:
+    if len(values) > _MOST_SPLITS or names_labels(column):
+        return False
+    # A table may hold one split, or start with one. But "a train" is a caption.
+    bare = not is_known(column) and all(len(words_of(value)) == 1 for value in values)
+    only_splits = all(kind_of(value) and len(value) < 20 for value in values) and (len(kinds_of(values)) > 1 or bare)
+    return only_splits or plain(column) == "split" or bool(_SPLITS.fullmatch(plain(column)) and kinds_of(values))
+
+
+def denies(cell: Any) -> bool:
+    """Whether a cell of the presence column says that its row's label does not apply."""
+    return str(cell).lower() in ("false", "no") or integer_of(label_of(cell)) in (0, -1)
+
+
+def check_presence(table: Table, number: int, row: Row, roles: Roles, source: Source) -> None:
+    """Open Images lists the classes that a photo was found not to show, with a confidence of 0."""
+    if roles.presence and source.choices.presence_column is None and denies(row.get(roles.presence)):
+        raise AmbiguousSourceError(
+            f"column {roles.presence!r} may say that the label on {table.place(number)} does not apply",
+            shown([row], [*roles.labels, roles.presence]),
+            {"If such labels do not apply": {"presence_column": roles.presence}}
+            | {"If all labels apply": {"presence_column": ""}},
+        )
+
+
+def names_captions(column: str) -> bool:
+    return any(names.fullmatch(plain(column)) for names in (_CAPTIONS, _TITLES))
 
 
 def flag_columns(rows: Sequence[Row], files: Collection[str]) -> list[str]:
@@ -159,13 +208,22 @@ def counts_rows(column: str, rows: Sequence[Row]) -> bool:
     return len(rows) > 1 and column == next(iter(rows[0])) and counts
 
 
+def _may_number_rows(column: str, rows: Sequence[Row], files: Collection[str]) -> bool:
+    """Whether its integers run without a gap or a repeat, and no folder for each file shows them to be classes."""
+    numbers = [number for row in rows if (number := integer_of(label_of(row.get(column)))) is not None]
+    if len(numbers) < max(2, len(rows)) or sorted(numbers) != list(range(min(numbers), min(numbers) + len(rows))):
+        return False
+    folders = {os.path.dirname(str(row.get(name))) for name in list(files)[:1] for row in rows}
+    return len(folders) < len(rows) and (len(rows) > 2 or numbers in ([0, 1], [1, 2]))
+
+
 def _is_detail(column: str, rows: Sequence[Row]) -> bool:
     """An id that several files share, as a person's does, may be their label."""
     shared = plain(column) == "id" and len({str(row.get(column)) for row in rows}) < len(rows)
     return (is_known(column) and not shared) or not _MEASURES.isdisjoint(words_of(column))
 
 
-def _names_labels(column: str) -> bool:
+def names_labels(column: str) -> bool:
     """Also as `Finding Labels` does, but not `num_labels`."""
     words = words_of(column)
     qualified = len(words) > 1 and words[-1] in ("label", "labels") and words[0] not in ("num", "n", "is", "has")
@@ -196,10 +254,8 @@ def _length(text: str) -> int:
 def _split_column(columns: Sequence[str], rows: Sequence[Row]) -> str | None:
     for name in sorted(columns, key=lambda name: not _SPLITS.fullmatch(plain(name))):
         values = {str(row[name]) for row in rows if row.get(name) not in ("", None)}
-        if len(values) <= _MOST_SPLITS and not _names_labels(name):
-            only_splits = all(kind_of(value) and len(value) < 20 for value in values) and len(kinds_of(values)) > 1
-            if only_splits or plain(name) == "split" or (_SPLITS.fullmatch(plain(name)) and kinds_of(values)):
-                return name
+        if holds_splits(name, values):
+            return name
     return None
 
 
@@ -229,9 +285,15 @@ def _holds_labels(column: str, rows: Sequence[Row]) -> bool:
 
 
 def _by_content(
-    table: Table, rows: Sequence[Row], columns: list[str], asked: Collection[str], alone: bool, source: Source
+    table: Table,
+    rows: Sequence[Row],
+    columns: list[str],
+    files: Collection[str],
+    asked: Collection[str],
+    alone: bool,
+    source: Source,
 ) -> Roles:
-    kinds = {name: _content(name, rows) - set(asked) for name in columns}
+    kinds = {name: _content(name, rows, files) - set(asked) for name in columns}
     kinds = {name: kind for name, kind in kinds.items() if kind - {"neither"}}
     if not kinds:
         return Roles((), None, None)
@@ -254,7 +316,7 @@ def _by_content(
     )
 
 
-def _content(column: str, rows: Sequence[Row]) -> set[str]:
+def _content(column: str, rows: Sequence[Row], files: Collection[str]) -> set[str]:
     """What a column's values allow it to be: "label", "caption" or "neither"."""
     labels = [label_of(row.get(column)) for row in rows]
     texts = [text for label in labels for text in (label if isinstance(label, tuple) else [label]) if text]
@@ -265,7 +327,8 @@ def _content(column: str, rows: Sequence[Row]) -> set[str]:
     if all(map(NUMBER.fullmatch, words)):
         if any(integer_of(word) is None for word in words):
             return {"neither"}
-        doubtful = _are_unique(texts) or counts_rows(column, rows) or len(words) > len(rows)
+        counts = counts_rows(column, rows) or _may_number_rows(column, rows, files)
+        doubtful = counts or _are_unique(texts) or len(words) > len(rows)
         return {"label", "neither"} if doubtful else {"label"}
     lengths = list(map(_length, texts))
     if 2 * sum(lengths) < len(words):  # as a class and its box

@@ -17,6 +17,7 @@ from fastshard.packing.reading.locating import Locator, is_file_name, names_medi
 from fastshard.packing.reading.tables import PROBED_ROWS, Rows, Text, TextTable
 
 _DELIMITERS = ",;\t| "  # a space last, since it also splits at tabs
+_LONGEST_CELL = 2**31 - 1  # a cell may be a whole book
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _LEADING_PATH = re.compile(r"(\D.*?\.\w{3,4}|\S+/.*?\.\w{3,4})\s+(.*)")
 # The number of a row's first line, its cells, and its lines as they were written.
@@ -55,6 +56,7 @@ class Delimited(TextTable):
         written: list[str] = []
         lines = (written.append(line) or line for line in self.text.lines())  # type: ignore[func-returns-value]
         quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        csv.field_size_limit(_LONGEST_CELL)  # csv has one limit for the process, and none for a reader
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
         number = 1
         try:

@@ -30,6 +30,10 @@ _AS_NAMES: dict[str, dict[str, Any]] = {"To number them all as names": {"own_num
 _KEEP: dict[str, dict[str, Any]] = {"To keep the column in the 'json' field": {"label_column": ""}}
 
 
+class Merged(tuple[Any, ...]):
+    """The labels of a file's rows. Unlike the names in a list, each is a cell, and may hold several."""
+
+
 def label_of(cell: Any) -> Label:
     if type(cell) is str:
         text = unicodedata.normalize("NFC", cell.strip())
@@ -59,7 +63,8 @@ class Numbering(NamedTuple):
 def number_labels(source: Source) -> Numbering:
     folders = source.class_folders
     found = {label: place for label, place in source.labels.items() if label not in MISSING}
-    separator = _separator(source, {label: place for label, place in found.items() if label not in folders})
+    cells = {cell: place for label, place in found.items() for cell in (label if type(label) is Merged else [label])}
+    separator = _separator(source, {cell: place for cell, place in cells.items() if cell not in folders})
     parts = {label: _parts(label, separator) for label in found} | {name: (name,) for name in folders}
     places = {part: found.get(label, "a folder") for label, own in parts.items() for part in own}
     if (certain := places.keys() - _MISSING_NUMBER) and not folders and all(map(NUMBER.fullmatch, certain)):
@@ -197,6 +202,8 @@ def _note_doubts(source: Source, classes: list[str]) -> None:
 
 
 def _parts(label: Label, separator: str) -> tuple[str, ...]:
+    if isinstance(label, Merged):
+        return tuple(dict.fromkeys(part for cell in label for part in _parts(cell, separator)))
     if isinstance(label, tuple):
         return label
     return tuple(filter(None, map(str.strip, label.split(separator)))) if separator else (label,)

@@ -15,17 +15,20 @@ from fastshard.packing.reading.columns import (
     FILES,
     Roles,
     assign,
+    check_presence,
     columns_of,
+    denies,
     flag_columns,
     is_known,
     named,
     plain,
     settle,
     shown,
+    sole_split,
     split_name,
 )
 from fastshard.packing.reading.folder_labels import are_classes, folder_names, one_to_one
-from fastshard.packing.reading.labels import BOXED, MISSING, integer_of, label_of
+from fastshard.packing.reading.labels import BOXED, MISSING, Merged, integer_of, label_of
 from fastshard.packing.reading.locating import Locator, is_file_name, names_media
 from fastshard.packing.reading.tables import Row, Table
 
@@ -107,6 +110,7 @@ def read_list(
     Returns the places of the new drafts, if only their folders can give them labels.
     """
     present, absent = _listed_files(table, files, locator, source)
+    source.note_unread(table.name, table.unread)
     if source.choices.label_column == EACH_COLUMN:
         present, absent = _flags_as_labels(table, files, (present, absent), source)
     rows = [listed.row for listed in sorted(present + absent, key=lambda listed: listed.number)]
@@ -117,15 +121,19 @@ def read_list(
         present, absent = (
             [one._replace(label=label_of(one.row.get(label))) for one in own] for own in (present, absent)
         )
+        present = list(_without_denied(table, present, roles, source))
     folders = folder_names(listed.paths[files[0]] for listed in present) if len(files) == 1 else []
     if label and roles.by_content:
         _check_folders(table, present, label, folders)
     unlabelled = bool(folders) and not label and source.choices.label_column is None
     if unlabelled and roles.caption and are_classes(set(folders)):
         source.note("The files' folders were not taken for classes. For labels, add a column of them to the list.")
-    split_column = roles.split if roles.split and len({str(row.get(roles.split)) for row in rows}) > 1 else ""
+    splits = {split_name(row.get(roles.split)) for row in rows} if roles.split else set()
+    split_column = roles.split if roles.split and len(splits) > 1 else ""
+    if roles.split and len(splits) == 1:
+        split = sole_split(table, roles.split, splits.pop(), split, source)
     boxed = label and all(BOXED.fullmatch(str(row.get(label))) for row in rows)  # the boxes are worth keeping
-    taken = (*files, None if boxed else label, roles.caption, split_column)
+    taken = (*files, None if boxed or source.choices.presence_column else label, roles.caption, split_column)
     rest = [name for name in columns_of(rows) if name not in taken]
     rest = [name for name in rest if any(row.get(name, "") != "" for row in rows)]
     groups = _grouped(table, present, split_column, source)
@@ -141,7 +149,7 @@ def read_list(
             continue
         path = first.paths[files[0]].removeprefix(locator.root + "/").removeprefix(locator.index.folder + "/")
         own_split = split_name(first.row.get(split_column)) if split_column else split
-        for fields in _samples(group, roles.caption, rest, table, source):
+        for fields in _samples(group, roles.caption if captioned else None, rest, table, source):
             source.drafts.append(Draft(os.path.splitext(path)[0], fields, own_split, _label(group)))
     return list(range(start, len(source.drafts))) if unlabelled and not roles.caption else []
 
@@ -154,6 +162,20 @@ def _roles(table: Table, rows: list[Row], files: list[str], source: Source, opti
             raise
         each = {"If each column of 0 and 1 is a class": {"label_column": EACH_COLUMN}}
         raise AmbiguousSourceError(error.question, error.evidence, {**each, **error.readings}) from None
+
+
+def _without_denied(table: Table, rows: list[Listed], roles: Roles, source: Source) -> Iterator[Listed]:
+    """A label that does not apply keeps its number. Its row is no sample, but may be merged into one."""
+    for listed in rows:
+        if not (roles.presence and listed.label and denies(listed.row.get(roles.presence))):
+            yield listed
+            continue
+        check_presence(table, listed.number, listed.row, roles, source)
+        source.labels.setdefault(listed.label, table.place(listed.number))
+        if source.choices.repeats == "merge":
+            yield listed._replace(label=())
+        else:
+            source.left_out.append((table.place(listed.number), "its label does not apply"))
 
 
 def _flags_as_labels(
@@ -192,11 +214,7 @@ def _samples(
 def _label(group: list[Listed]) -> Label | None:
     if len(labels := dict.fromkeys(listed.label for listed in group)) == 1:
         return group[0].label
-    return tuple(
-        dict.fromkeys(
-            part for one in labels if one and one not in MISSING for part in ([one] if isinstance(one, str) else one)
-        )
-    )
+    return Merged(one for one in labels if one and one not in MISSING)
 
 
 def _grouped(table: Table, rows: list[Listed], split_column: str, source: Source) -> list[list[Listed]]:

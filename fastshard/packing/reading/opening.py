@@ -39,7 +39,9 @@ def open_table(file: File, locator: Locator, source: Source) -> Table:
     if is_table(name, ARROW_SUFFIXES):
         return ArrowTable(file, source.store)
     text = Text(file, source.store, source.choices.encoding)
-    return json_table(text) if is_table(name, JSON_SUFFIXES) else Delimited(text, locator, source.choices)
+    return (
+        json_table(text, source.choices) if is_table(name, JSON_SUFFIXES) else Delimited(text, locator, source.choices)
+    )
 
 
 def read_tables(files: Sequence[File], folder: str, source: Source) -> None:
@@ -130,8 +132,8 @@ def _check_documents(table: Table, rows: list[Row], locator: Locator) -> None:
     listlike = isinstance(table, Delimited) or names & {"label", "caption", "file", "filename"}
     if any(is_file_column(name, rows) for name in columns) or (listlike and not names & _DOCUMENT_COLUMNS):
         raise AmbiguousSourceError(
-            f"no cell in the first rows of {table.name} names a file in {locator.index.folder}",
+            f"no cell in the first rows of {table.name} names a file in {locator.index.folder}. If the files are in "
+            "another folder, or in an archive, name it with --root, or root= in Python. The rows are",
             shown(rows, columns),
-            {"If the files are in another folder, or in an archive": {"root": "FOLDER"}}
-            | {"If the rows are the samples, without files": {"file_column": ""}},
+            {"If the rows are the samples, without files": {"file_column": ""}},
         )

@@ -11,9 +11,23 @@ from typing import Any, NamedTuple
 
 from fastshard.codecs.encoder import make_encoder
 from fastshard.codecs.table import default_handlers, extension_of
+from fastshard.packing.choices import AmbiguousSourceError
 from fastshard.packing.items import Item, Label, Source, is_media, safe_key
 from fastshard.packing.reading.cells import captions_of, embedded_fields, is_embedded, json_bytes
-from fastshard.packing.reading.columns import assign, columns_of, settle, split_name
+from fastshard.packing.reading.columns import (
+    UNASSIGNED,
+    Roles,
+    assign,
+    check_presence,
+    columns_of,
+    denies,
+    holds_splits,
+    names_captions,
+    settle,
+    shown,
+    sole_split,
+    split_name,
+)
 from fastshard.packing.reading.labels import Numbering, label_of
 from fastshard.packing.reading.mapstyle import DatasetTable
 from fastshard.packing.reading.tables import Row, Table
@@ -33,6 +47,9 @@ class Chunk(NamedTuple):
     split: str = ""
     repeats: str | None = None
     ready: bool = False  # the rows are samples as a writer takes them
+    presence: str | None = None
+    captioned: bool = False  # a row without a caption is left out
+    beside_caption: tuple[str, ...] | None = None  # the columns that accompany it; None if the user has named it
 
     def items(self, numbering: Numbering, quality: int | None, left_out: list[tuple[str, str]]) -> Iterator[Item]:
         taken = {*self.embedded, self.label, self.caption, self.split_column}
@@ -54,6 +71,9 @@ class Chunk(NamedTuple):
             if roles and isinstance(cell := row[roles[0][0]], dict) and cell.get("path"):
                 key += "_" + safe_key(os.path.splitext(os.path.basename(cell["path"]))[0])
             if self.label:
+                if self.presence and denies(row.get(self.presence)):
+                    left_out.append((self.table.place(number), "its label does not apply"))
+                    continue
                 cell = row.get(self.label)
                 if (value := numbering.values.get(label_of(cell))) is None and type(cell) is int:
                     value = b"%d" % cell  # a dataset's integers were not surveyed
@@ -63,14 +83,29 @@ class Chunk(NamedTuple):
                 fields[numbering.field] = value
             if rest := {name: cell for name, cell in row.items() if name not in taken}:
                 fields["json"] = json_bytes(rest)
-            if not self.caption:
-                yield Item(key, fields or {"json": b"{}"})
+            if (cell := row.get(self.caption) if self.caption else None) in (None, []):
+                if self.captioned:
+                    self._check_renamed(number, row)
+                    left_out.append((self.table.place(number), "no caption"))
+                else:
+                    yield Item(key, fields or {"json": b"{}"})
                 continue
-            cell = row.get(self.caption)
             if not roles and isinstance(cell, list):  # a document's sentences are one sample
                 cell = json_bytes(cell).decode()
             for place, text in enumerate(captions_of([cell], self.repeats)):
                 yield Item(f"{key}~{place + 1}" if place else key, {**fields, "txt": text})
+
+    def _check_renamed(self, number: int, row: Row) -> None:
+        """A row without the caption may have it under another name."""
+        if self.beside_caption is None:
+            return
+        if others := [name for name in row if name not in self.beside_caption and names_captions(name) and row[name]]:
+            raise AmbiguousSourceError(
+                f"{self.table.place(number)} has {others[0]!r} where other rows have {self.caption!r}. Name them alike",
+                shown([row], others),
+                {"To keep all in the 'json' field": {"caption_column": ""}}
+                | {"To leave out such rows": {"caption_column": self.caption}},
+            )
 
     def _embed(self, row: Row, roles: list[tuple[str, str]], quality: int | None, fields: dict[str, Any]) -> str:
         """Adds the embedded files to `fields`. Returns the name of a column that has none."""
@@ -88,6 +123,7 @@ def read_records(tables: Sequence[tuple[Table, str]], source: Source) -> None:
         if not (rows := table.probe()):
             source.left_out.append((table.name, "has no rows"))
             continue
+        source.note_unread(table.name, table.unread)
         for chunk in _chunks(Chunk(table, number, split=split, repeats=source.choices.repeats), rows, tables, source):
             parts = table.parts(-(-_CHUNKS // len(tables)))
             source.records.setdefault(chunk.split, []).extend(chunk._replace(table=part) for part in parts)
@@ -101,31 +137,57 @@ def _chunks(chunk: Chunk, rows: list[Row], tables: Sequence[object], source: Sou
     embedded = tuple(name for name in columns if any(is_embedded(row.get(name)) for row in rows))
     plain_rows = [{name: None if name in embedded else cell for name, cell in row.items()} for row in rows]
     roles = assign(table, plain_rows, embedded, source, optional=len(tables) > 1 and chunk.split != "train")
-    chunk = chunk._replace(embedded=embedded, caption=roles.caption)
-    if isinstance(table, DatasetTable) and not roles.split and len(roles.labels) == 1:
+    choices = source.choices
+    captioned = [row for row in plain_rows if roles.caption and row.get(roles.caption) not in (None, [])]
+    beside = tuple(name for name in columns if any(row.get(name) is not None for row in captioned))
+    chunk = chunk._replace(embedded=embedded, caption=roles.caption, presence=roles.presence)
+    chunk = chunk._replace(captioned=bool(captioned), beside_caption=None if choices.caption_column else beside)
+    as_they_are = choices.own_numbers is not False and choices.classes is None and not choices.label_separator
+    if (
+        isinstance(table, DatasetTable)
+        and as_they_are
+        and len(roles.labels) == 1
+        and not (roles.split or roles.presence)
+    ):
         [label] = roles.labels
         if all(type(row.get(label)) is int for row in rows):  # a survey would load every image once more
             source.label_names.update(table.label_names(label))
             source.labels.update(dict.fromkeys([*source.label_names, *(str(row[label]) for row in rows)], table.name))
             return [chunk._replace(label=label)]
-    if not roles.labels and not roles.split:
-        return [chunk]
+    return _surveyed(chunk, roles, source) if roles.labels or roles.split else [chunk]
+
+
+def _surveyed(chunk: Chunk, roles: Roles, source: Source) -> list[Chunk]:
+    """Reads the labels and splits of all rows."""
+    table = chunk.table
     found: dict[tuple[Label, ...], int] = {}
     labelled: dict[str, bool] = {}
-    for number, row in table.rows([*roles.labels, *filter(None, [roles.split])]):
+    for number, row in table.rows([*roles.labels, *filter(None, [roles.split, roles.presence])]):
         found.setdefault(labels := tuple([label_of(row.get(name)) for name in roles.labels]), number)
         split = split_name(row.get(roles.split)) if roles.split else chunk.split
         labelled[split] = labelled.get(split) or any(labels)
+        if roles.presence and any(labels):
+            check_presence(table, number, row, roles, source)
         source.tick(1)
     if roles.labels:
         place = settle(table, roles.labels, found, source)
         chunk = chunk._replace(label=roles.labels[place])
         for labels, number in found.items():
             source.labels.setdefault(labels[place], table.place(number))
+    if (
+        roles.split
+        and not source.choices.split_column
+        and not holds_splits(roles.split, labelled.keys() - {UNASSIGNED})
+    ):
+        raise AmbiguousSourceError(
+            f"column {roles.split!r} of {table.name} starts with the names of splits, but has other values too",
+            labelled,
+            {"If all are splits": {"split_column": roles.split}, "If none is": {"split_column": ""}},
+        )
     if len(labelled) > 1:
         chunk = chunk._replace(split_column=roles.split)
-    else:
-        labelled = {chunk.split: any(labelled.values())}
+    elif roles.split:
+        labelled = {sole_split(table, roles.split, one, chunk.split, source): has for one, has in labelled.items()}
     return [chunk._replace(split=split, label=chunk.label if has else None) for split, has in labelled.items()]
 
 

@@ -39,6 +39,7 @@ class Table:
     name: str
     stamp: object
     unit = "row"
+    unread: Sequence[str] = ()  # the parts of its file that are in no row
 
     def rows(self, columns: Sequence[str] | None = None) -> Rows:
         """The rows may hold more than the `columns` that are asked for."""
