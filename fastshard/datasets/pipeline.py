@@ -59,7 +59,7 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
             self.epoch_counter.follow(nested.epoch_counter)
 
     def _new_default_seed(self, source: Any) -> DefaultSeed:
-        return DefaultSeed(getattr(source, "urls", ()))
+        return DefaultSeed(getattr(source, "urls", ()), kind=[type(stage).__name__ for stage in self.pipeline])
 
     def _written(self) -> list[Any]:
         """The source and all stages, with those of a pipeline that is the source."""
@@ -93,7 +93,7 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
         def start() -> Iterator[Iterator[Any]]:
             self.default_seed.note_use()
             evening = Evening.BY_COUNTS if self.epoch_counter.is_enclosed else Evening.ITSELF
-            items = run_whole(plan(), self.epoch_counter.claim(self.numbered_epoch), evening)
+            items = run_whole(plan(), self.epoch_counter.claim(self.numbered_epoch), evening, self.epoch_counter.id)
             yield fused(items) if must_fuse_itself() else items
 
         # The epoch is taken at the first item, so an iterator that is never read changes nothing. But all workers

@@ -61,6 +61,7 @@ def with_known_prefix(pipeline: Sequence[Any]) -> Sequence[Any]:
                 nodesplitter=next(iter(nodes), None),
                 workersplitter=split_by_worker if split_by_worker in kinds else None,
                 empty_check=resampled,
+                hand_built=True,
                 shuffles_first=split_by_node in kinds and Shuffle in kinds[: kinds.index(split_by_node)],
             ),
         )

@@ -17,7 +17,7 @@ import torch
 
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.shard_source import names_digest
-from fastshard.ranks.board import group_board
+from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.place import rank_and_world
 
 PATIENCE = 10.0  # seconds for rank 0 to build the same dataset; after that the ranks agree on another's seed
@@ -45,13 +45,16 @@ _twins: defaultdict[Any, _Twins] = defaultdict(_Twins)
 class DefaultSeed:
     """It is drawn from torch's generator when the dataset is built, or without `draws` is torch's initial seed.
 
-    Ranks take rank 0's, through their process group. Those that have none count from a fixed seed.
+    Ranks take rank 0's, through their process group. Those that have none count from a fixed seed. `kind` keeps
+    apart datasets over the same shards, such as a preview that only one rank builds.
     """
 
-    def __init__(self, urls: Iterable[Any], ranks: tuple[int, int] | None = None, draws: bool = True) -> None:
+    def __init__(
+        self, urls: Iterable[Any], ranks: tuple[int, int] | None = None, draws: bool = True, kind: Any = None
+    ) -> None:
         self._drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if draws else torch.initial_seed()
         self._entropy = int.from_bytes(os.urandom(8), "little") >> 1
-        self._names = names_digest(map(str, urls))
+        self._names = digest((names_digest(map(str, urls)), kind))
         self._was_read: Any = multiprocessing.sharedctypes.RawValue(ctypes.c_bool)  # torch's workers set it too
         board = group_board()
         twins = _twins[self._names, board.group if board else ranks or rank_and_world()]

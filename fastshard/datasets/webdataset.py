@@ -98,7 +98,8 @@ class WebDataset(DataPipeline, FluidInterface):
         self.seed = None if seed is None else operator.index(seed)
 
     def _new_default_seed(self, source: ShardSource) -> DefaultSeed:
-        return DefaultSeed(source.urls, source.ranks, self._draws_seed)
+        kind = source.shardshuffle, source.resampled, source.splits_samples, source.split, self._draws_seed
+        return DefaultSeed(source.urls, source.ranks, self._draws_seed, kind)
 
     @property
     def num_samples(self) -> int:

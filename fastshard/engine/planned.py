@@ -22,7 +22,7 @@ from fastshard.plan.mix_order import PART_BITS, MixOrder
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Cutter, Walker
 from fastshard.pool.failure import Failure
-from fastshard.shards.scan import LENGTH, REPEATED, SHARD, UNREADABLE
+from fastshard.shards.scan import REPEATED, SHARD
 from fastshard.shards.spool import Spool
 from fastshard.stages import handlers
 from fastshard.stages.trace import Counts
@@ -58,6 +58,7 @@ class _Feed:
 
     def __init__(self, part: int, window: Window, position: int, taken: int) -> None:
         self.part, self._window, self._position, self._taken = part, window, position, taken
+        self.stopped = False  # by a handler
         self._parcel: Any = None
         self._after = position
         window.careful = True
@@ -75,17 +76,25 @@ class _Feed:
                 slices.append((self._parcel.address, self._taken, stop))
                 count, self._taken = count - (stop - self._taken), stop
                 continue
-            if (taken := self._window.pop()) is None:
+            if self.stopped or (taken := self._window.pop()) is None:
                 break
             entry, outcome, _ = taken
             assert outcome is not None
             if outcome.report.error is not None:
                 raise outcome.report.error
+            self.stopped = outcome.report.ended
             self._window.top_up()
             if self._after != self._position:
                 self._position, self._taken = self._after, 0
             self._parcel, self._after = next(iter(outcome.report.parcels), None), earliest_cut(entry.after).position
         return slices
+
+
+def _first(slices: list[tuple[Lease, int, int]], count: int) -> Iterator[tuple[Lease, int, int]]:
+    for lease, start, stop in slices:
+        if count > 0:
+            yield lease, start, min(stop, start + int(count))
+        count -= stop - start
 
 
 class _Chunks:
@@ -95,6 +104,7 @@ class _Chunks:
         self, chunking: Chunking, notes: Notes, walk: Walker, spool: Spool | None, window: Callable[..., Window]
     ) -> None:
         self._chunking, self._notes, self._walk, self._spool, self._window = chunking, notes, walk, spool, window
+        self.feeds: tuple[tuple[int, int, int], ...] = ()  # after the latest chunk
         order = chunking.order
         parts = order.source.parts if isinstance(order, MixOrder) else ()
         self._fed = [index for index, part in enumerate(parts) if part.deciding]
@@ -108,8 +118,7 @@ class _Chunks:
         if block.repeats and (repeated := int(rows[:, REPEATED].sum())):
             watch.count(*Counts(repeated=repeated))
         if block.errors:
-            failed = rows[rows[:, LENGTH] == UNREADABLE, SHARD].tolist()
-            task = task._replace(errors={shard: block.errors[shard] for shard in failed})
+            task = task._replace(errors=block.errors_of(rows))
         if self._spool is not None:
             release = functools.partial(self._spool.release, self._lent(rows, task))
         return Entry(after, task, None, task.seed, release=release, **flags)
@@ -142,17 +151,22 @@ class _Chunks:
             feeds.append(_Feed(part, self._window(entries, True, watch), position, taken))
         return feeds
 
-    def _fill(self, entry: Entry, rows: Table, feeds: list[_Feed]) -> Entry:
-        """Puts into a mix's task the samples of the parts that filter."""
-        order, taken = self._chunking.order, []
+    def _fill(self, entry: Entry, rows: Table, feeds: list[_Feed]) -> tuple[Entry, bool]:
+        """Puts into a mix's task the samples of the parts that filter. Also says whether a handler has stopped one."""
+        order, parts, end = self._chunking.order, rows[:, SHARD] >> PART_BITS, len(rows)
         assert isinstance(order, MixOrder) and entry.task is not None and isinstance(entry.after, Cut)
-        for feed in feeds:
-            wanted = int((rows[:, SHARD] >> PART_BITS == feed.part).sum())
-            taken += (slices := feed.take(wanted))
-            order.exactly(feed.part, range(sum(stop - start for _, start, stop in slices)), wanted)
-        task = entry.task._replace(slices=[(lease.address, start, stop) for lease, start, stop in taken])
-        after = entry.after._replace(feeds=tuple(feed.cursor for feed in feeds))
-        return entry._replace(after=after, task=task, leases=[lease for lease, _, _ in taken])
+        taken = [feed.take(int((parts == feed.part).sum())) for feed in feeds]
+        for feed, slices in zip(feeds, taken):
+            places, count = np.flatnonzero(parts == feed.part), sum(stop - start for _, start, stop in slices)
+            if not feed.stopped:
+                order.exactly(feed.part, range(count), len(places))
+            end = min([end, *places[count:].tolist()])
+        slices = [piece for feed, own in zip(feeds, taken) for piece in _first(own, (parts[:end] == feed.part).sum())]
+        addressed = [(lease.address, start, stop) for lease, start, stop in slices]
+        task = entry.task._replace(references=rows[:end].tobytes(), slices=addressed)
+        self.feeds = tuple(feed.cursor for feed in feeds)
+        after = entry.after._replace(feeds=self.feeds)
+        return entry._replace(after=after, task=task, leases=[lease for lease, _, _ in slices]), end < len(rows)
 
     def entries(self, start: Cut, watch: _Watch) -> Iterator[Entry]:
         chunking, (position, first, _, narrow) = self._chunking, start
@@ -172,7 +186,10 @@ class _Chunks:
             position += len(rows)
             flags = {"periodic": number % period == 0 or flush > 0, "flush": flush, "last": last}
             entry = self._entry(cutter, rows, task, Cut(position, number + 1, (), narrow), watch, **flags)
-            yield self._fill(entry, rows, feeds) if feeds else entry
+            entry, stopped = self._fill(entry, rows, feeds) if feeds else (entry, False)
+            yield entry
+            if stopped:
+                return
 
 
 class PlannedEpoch:
@@ -201,7 +218,8 @@ class PlannedEpoch:
         for _ in levels:
             starts.insert(0, cursor if isinstance(cursor, Pooled) else Pooled(cursor))
             cursor = starts[0].upstream
-        entries = _Chunks(chunking, notes, walk, spool, window).entries(cursor, watch)
+        chunks = _Chunks(chunking, notes, walk, spool, window)
+        entries = chunks.entries(cursor, watch)
         self._windows = []
         for index, (level, pooled) in enumerate(zip(levels, starts)):
             regrouper = Regrouper(
@@ -212,7 +230,7 @@ class PlannedEpoch:
         self._windows.append(window(entries, not levels, watch))
         self._windows[0].top_up()
         self._ready: list[Any] = []
-        self.deliveries = _deliveries(self._windows[-1], self._ready, start, chunking)
+        self.deliveries = _deliveries(self._windows[-1], self._ready, start, chunking, chunks)
 
     def upcoming(self) -> list[Any]:
         """The next item, in a list, if it has already arrived."""
@@ -222,7 +240,9 @@ class PlannedEpoch:
         return next((items for items in waiting if items is not None), [])[:1]
 
 
-def _deliveries(window: Window, ready: list[Any], start: Mark, chunking: Chunking) -> Iterator[Delivery]:
+def _deliveries(
+    window: Window, ready: list[Any], start: Mark, chunking: Chunking, chunks: _Chunks
+) -> Iterator[Delivery]:
     batches, before, skip = start
     limit, is_first_level = chunking.steps, not chunking.levels
     while (limit is None or batches < limit) and (taken := window.pop()) is not None:
@@ -250,3 +270,5 @@ def _deliveries(window: Window, ready: list[Any], start: Mark, chunking: Chunkin
         if report.ended:
             return
         before = after
+    if limit is None:
+        chunking.final_feeds = chunks.feeds

@@ -192,8 +192,13 @@ class TaskRunner:
         for name, content in waiting.items():
             try:
                 parcels.append(Parcel(index, name, len(content[0]), self._shelf.put(content)))
-            except pickle.PicklingError:  # only the user's collation makes these samples picklable
-                groups += [_Group(*content, next(seeds))] * level.partial
+            except pickle.PicklingError as error:  # only the user's collation makes these samples picklable
+                if not level.partial:
+                    raise TypeError(
+                        f"samples that wait for a full batch pass between workers, but cannot be pickled: {error}. "
+                        "Make them picklable, allow short batches, or put compose(iter) before the batching."
+                    ) from error
+                groups.append(_Group(*content, next(seeds)))
         return groups
 
     def _unpacked(self, slices: Sequence[tuple[Any, int, int]], borrow: bool = False) -> tuple[list[Any], list[Any]]:

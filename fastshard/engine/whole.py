@@ -21,11 +21,11 @@ from fastshard.plan.order import Block, Cutter, Epoch, Lane, first_rows
 from fastshard.plan.plan import Plan
 from fastshard.plan.shard_order import LANDING, ShardOrder
 from fastshard.plan.shard_source import LOOSE_SAMPLES
-from fastshard.ranks.board import group_board
+from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import EqualSteps
 from fastshard.ranks.peers import Peers
 from fastshard.ranks.rank_check import RankCheck
-from fastshard.shards.scan import LENGTH, OFFSET, REPEATED, SHARD, UNREADABLE
+from fastshard.shards.scan import OFFSET, REPEATED
 from fastshard.shards.spool import Spool
 from fastshard.stages._loops import keyed
 from fastshard.stages.chain import connect, informed, invoke, prepared
@@ -62,8 +62,7 @@ def _samples(order: ShardOrder, lane: Lane, position: int, count: int | None, ep
                 if block.passes >= HOPELESS_PASSES:
                     refuse_if_blocked(trace)
                     order.forget(lane, at, notes)
-                failed = rows[rows[:, LENGTH] == UNREADABLE, SHARD].tolist() if block.errors else ()
-                chunk = Chunk(rows.tobytes(), {shard: block.errors[shard] for shard in failed})
+                chunk = Chunk(rows.tobytes(), block.errors_of(rows))
                 samples = reader.read(chunk)
                 yield _counting_repeats(samples, rows[:, REPEATED].tolist()) if block.repeats else samples
                 at += len(rows)
@@ -158,8 +157,9 @@ class _Chain:
         for turn in itertools.count() if passes is None else range(passes):
             skipped, empty = trace.skipped, True
             for item in self._once(turn):
-                empty = False
-                yield item
+                empty, outbox = False, [item]
+                del item  # a batch that is still referred to must be copied to be sent
+                yield outbox.pop()
             if empty and trace.skipped > skipped and passes is None:
                 raise nothing_gets_through(trace.last_error)
             if empty:
@@ -198,8 +198,8 @@ def _watched(items: Iterator[Any], check: RankCheck | None, peers: Peers | None)
             peers.close(ended=False)
 
 
-def run_whole(plan: Plan, epoch: Epoch, evening: Evening) -> Iterator[Any]:
-    """This worker's items of the epoch."""
+def run_whole(plan: Plan, epoch: Epoch, evening: Evening, owner: int = 0) -> Iterator[Any]:
+    """This worker's items of the epoch. `owner` tells the dataset from others of this process."""
     trace, lane = current_trace(), plan.lane()
     trace.stopped = False
     steps = None if evening is Evening.NOBODY else plan.steps(epoch, lane)
@@ -207,10 +207,12 @@ def run_whole(plan: Plan, epoch: Epoch, evening: Evening) -> Iterator[Any]:
     board = group_board() if evening is Evening.ITSELF and (steps or plan.splits) else None
     peers = check = None
     if board is not None and plan.splits and lane.worker == 0:
-        check = RankCheck(board, f"{plan.shape}/alone", plan.agreed(epoch), reads_ahead=True)
+        check = RankCheck(board, f"{plan.shape}/alone", plan.agreed(epoch), owner, reads_ahead=True)
     if steps is not None:
         if board is not None and steps.pads and (steps.common is None or plan.may_vary):
-            peers = Peers(board, f"{plan.run_name(epoch)}/{lane.worker}", 0, patience=PATIENCE_WITHOUT_A_LOADER)
+            peers = Peers(
+                board, f"{plan.name}/alone/{lane.worker}", digest(epoch), 0, patience=PATIENCE_WITHOUT_A_LOADER
+            )
         steps, lost = steps._replace(pads=steps.pads and evening is not Evening.THE_LOADER), trace.lost
         padding, quiet = functools.partial(padding_of, plan, epoch), evening is not Evening.ITSELF
         items = EqualSteps(items, 0, steps, peers, lambda: trace.lost > lost, padding, quiet)

@@ -147,7 +147,7 @@ class LoaderIterator(BaseDataLoaderIter):
             self._tracker.latest = run
         self._unclaimed, self._forgotten, self._check = not aside, None, None
         begin = Begin(run.epoch, self._shared_seed if self._reseeds_workers else None, run.nested)
-        self._started = self._starter.start(run, begin, self._sampler_iter, self._evens)
+        self._started = self._starter.start(run, begin, self._sampler_iter, self._evens, self._counter.id)
 
     def _claim_epoch(self) -> Run:
         """If another iterator has taken this epoch since it was begun, this one takes the next."""
@@ -166,7 +166,7 @@ class LoaderIterator(BaseDataLoaderIter):
         if work.plan is not None:
             work.dataset.default_seed.note_use()
             board = group_board() if work.plan.splits else None
-            self._check = RankCheck(board, work.plan.shape, work.plan.agreed(run.epoch)) if board else None
+            self._check = RankCheck(board, work.plan.shape, work.plan.agreed(run.epoch), counter.id) if board else None
         return run
 
     def __next__(self) -> Any:
@@ -178,7 +178,7 @@ class LoaderIterator(BaseDataLoaderIter):
     def _next_data(self) -> Any:
         started = perf_counter()
         run: Any = self._claim_epoch() if self._unclaimed else self._run
-        batches, _, latest, _ = run.position
+        batches = run.position.batches
         try:
             batch, keys, count, mark = next(self._started.deliveries)
         except StopIteration:
@@ -187,6 +187,8 @@ class LoaderIterator(BaseDataLoaderIter):
         except Exception as error:
             if self._starter.work.kind is Kind.SAMPLED and not isinstance(error, WorkerError):
                 run.position = Position(batches + 1)  # the sampler has moved on
+            elif run.chunking is not None and not self._persistent_workers:
+                self._shutdown_workers()  # the epoch is over, and the traceback may keep this iterator alive
             raise
         if self._check is not None:
             self._check.advance()
@@ -199,6 +201,7 @@ class LoaderIterator(BaseDataLoaderIter):
                 "been fetched. With workers, each one iterates over its own copy unless the dataset splits itself.",
                 stacklevel=3,
             )
+        latest = run.position.mark
         run.position = _new_position(Position, (batches + 1, keys, mark or latest, latest))
         if self._tracker.current is not run and run.has_iterator and self._tracker.loaded_state is None:
             self._tracker.current = self._tracker.latest = run
@@ -213,9 +216,7 @@ class LoaderIterator(BaseDataLoaderIter):
 
     def _tend(self, run: Any, batches: int) -> None:
         """Keeps a planned epoch's notes short, and the other ranks informed."""
-        if (peers := self._started.peers) is not None and peers.steps < batches and not self._evens:
-            peers.steps = batches
-        if batches == run.chunking.steps and self._started.post_place is not None:
+        if self._started.post_place is not None and batches in (run.chunking.steps, self._started.steps):
             self._started.post_place()
         if batches % _FORGET_EVERY == 0:
             # One round behind, since a state may be asked for an earlier batch.
@@ -228,7 +229,7 @@ class LoaderIterator(BaseDataLoaderIter):
         if self._started is _ENDED:
             return
         if self._started.post_place is not None:
-            self._started.post_place()
+            self._started.post_place(ended=True)
         self._tracker.end(run, self._counter)
         self._leave()
         if not self._persistent_workers:
@@ -244,8 +245,9 @@ class LoaderIterator(BaseDataLoaderIter):
             started.peers.close(ended=False)
         if self._transfer is not None:
             self._transfer.close()
-        if self._run is not None:
-            self._tracker.leave(self._run)
+        was_a_look = self._run is not None and self._run.has_iterator and self._tracker.leave(self._run)
+        if was_a_look and (board := group_board()) is not None:
+            board.withdraw(self._counter.id)
         arena.current.release()
 
     def _shutdown_workers(self) -> None:

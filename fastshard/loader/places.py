@@ -50,30 +50,38 @@ def place_of(run: Run, position: Position, older: tuple[Mark, ...] = ()) -> dict
     }
 
 
-def _name(plan: Plan, epoch: Epoch) -> str:
-    return f"place/{plan.run_name(Epoch(epoch.seed, 0))}"
-
-
 class PlacePoster:
-    def __init__(self, board: Board, plan: Plan, run: Run) -> None:
-        self._board, self._name, self._run, self._rank = board, _name(plan, run.epoch), run, plan.lane().rank
+    """Posts a run's place when it has moved. A thread calls it, and so does the iterator at the epoch's end."""
+
+    def __init__(self, board: Board, callsign: str, rank: int, run: Run) -> None:
+        self._board, self._name, self._run, self._rank = board, f"place/{callsign}", run, rank
         self._posted: tuple[Mark, ...] = ()
+        self._at: Any = None
 
-    def __call__(self) -> None:
-        position = self._run.position
-        self._board.post(self._name, [self._rank, place_of(self._run, position, self._posted)])
-        self._posted = (*self._posted, *filter(None, [position.mark]))[-_POSTED_MARKS:]
+    def __call__(self, ended: bool = False) -> None:
+        if (position := self._run.position) is not self._at or ended:
+            self._at = position
+            self._board.post(
+                self._name, [self._rank, self._run.epoch.seed, place_of(self._run, position, self._posted)]
+            )
+            self._posted = (*self._posted, *filter(None, [position.mark]))[-_POSTED_MARKS:]
 
 
-def posted_places(plan: Plan, epoch: Epoch) -> dict[str, Any]:
-    """The other ranks' places in this epoch, by rank."""
+def posts_of_others(topic: str, name: str, owner: int) -> list[Any]:
+    """What the other ranks have posted about the loader that this rank knows by `name` and `owner`."""
     board = group_board()
-    if board is None or not plan.may_vary or plan.lane().world == 1:
-        return {}
-    posts = board.read(_name(plan, epoch), [rank for rank in range(board.world) if rank != board.rank])
+    if board is None or (callsign := board.known_callsign(name, owner)) is None:
+        return []
+    others = [rank for rank in range(board.world) if rank != board.rank]
+    return list(filter(None, board.read(f"{topic}/{callsign}", others)))
+
+
+def posted_places(plan: Plan, owner: int, epoch: Epoch) -> dict[str, Any]:
+    """The other ranks' places in this epoch, by rank."""
     return {
         str(rank): place
-        for rank, place in filter(None, posts)
-        if any(mark[0] == epoch.number for mark in place["marks"])
+        for rank, seed, place in (posts_of_others("place", plan.name, owner) if plan.may_vary else ())
+        if seed == epoch.seed
+        and any(mark[0] == epoch.number for mark in place["marks"])
         and (place["stints"] == len(epoch.stints) or place["marks"][0][0] != epoch.number)
     }

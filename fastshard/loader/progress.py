@@ -113,10 +113,10 @@ class Tracker:
         self.latest = Run(Epoch(0, 0))
         self.current: Run | None = None
         self.loaded_state: dict[str, Any] | None = None
-        self.evens = True
+        self.evens, self._was_read = True, False
         self.aside: Run | None = None
         self.stopped_at: dict[
-            int, Callable[[], dict[str, Any]]
+            int, Callable[..., dict[str, Any]]
         ] = {}  # by epoch, the state that a WebLoader goes on from
         self._loaded: Run | None = None
         self._peeked: tuple[Run, int] | None = None  # the loaded run, and the `set_epoch` calls before it was taken
@@ -186,8 +186,13 @@ class Tracker:
         run.ended = True
         self.leave(run)
 
-    def leave(self, run: Run) -> None:
-        """For a run whose iterator is gone. After a look at a batch or two, the loop around it is current again."""
+    def leave(self, run: Run) -> bool:
+        """For a run whose iterator is gone. After a look at a batch or two, the loop around it is current again.
+
+        Returns whether the loader has only ever been looked into.
+        """
         outer, run.outer, run.has_iterator = run.outer, None, False
         if outer is not None and outer.has_iterator and self.current is run and run.position.batches <= SLACK:
             self.current = self.latest = outer
+        self._was_read = self._was_read or run.ended or outer is not None or run.position.batches > SLACK
+        return not self._was_read

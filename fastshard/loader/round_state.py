@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +13,24 @@ from typing import Any
 from fastshard.datasets.pipeline import DataPipeline
 from fastshard.engine.messages import Delivery
 from fastshard.loader import state_v1
+from fastshard.loader.places import posts_of_others
 from fastshard.loader.progress import Position, Run, Tracker, digest_keys
 from fastshard.loader.resuming import Saved
-from fastshard.loader.rounds import Round, Rounds, why_no_rounds
+from fastshard.loader.rounds import Round, Rounds, samples_in_epoch, why_no_rounds
 from fastshard.loader.state import Checkpointer
-from fastshard.loader.state_format import State, next_epoch, packed, refuse_differences, version_of
+from fastshard.loader.state_format import State, after_batches, next_epoch, packed, refuse_differences, version_of
 from fastshard.plan.counting import UNDOING, first_unpredictable, skips
 from fastshard.plan.cursor import Mark
 from fastshard.plan.order import Epoch
+from fastshard.ranks.board import Board
 
 
-def _at_start(loader_state: Callable[[], State]) -> Mark:
-    return Mark(0, Round(0, 0, loader_state))
+def _at_start(loader_state: Callable[..., State]) -> Mark:
+    return Mark(0, Round(0, 0, 0, loader_state))
+
+
+def _fixed(state: State) -> Callable[..., State]:
+    return lambda others=True: state.copy()
 
 
 def _migrated(state: Mapping[str, Any], epoch: Epoch) -> State:
@@ -31,9 +38,9 @@ def _migrated(state: Mapping[str, Any], epoch: Epoch) -> State:
     refuse_differences({"has stages": "loader" in state}, {"has stages": True}, "other loader")
     if state["batches"]:
         state_v1.warn_of_new_order()
-    details = {"layout": state["loader"]["layout"], "marks": [[0, 0, 0, 0, 0]], "keys": None, "lost": False}
+    details = {"layout": state["loader"]["layout"], "marks": [[0, 0, 0, 0, 0, 0]], "keys": None, "lost": False}
     details["loader states"] = [{**state["loader"], "dataset_states": None}]
-    return packed(epoch._replace(number=state["epoch"]), state["batches"], {**details, "goes on": None})
+    return packed(epoch._replace(number=state["epoch"]), state["batches"], {**details, "goes on": None, "others": {}})
 
 
 @dataclass
@@ -46,9 +53,34 @@ class RoundCheckpointer:
     def delivered(self) -> int:
         return self.tracker.delivered
 
-    def _carried(self) -> Callable[[], State] | None:
-        """The loader's state where the last epoch stopped, if the next one goes on from there."""
-        return self.tracker.stopped_at.get(self.loader.epoch_counter.value)
+    @property
+    def ranks_may_part(self) -> bool:
+        """Whether another rank may stand in another round after as many batches."""
+        plan, inner = self.loader.plan(), self.inner.work.plan
+        others = [stage for stage in plan.stages if type(stage) not in UNDOING]
+        wraps = plan.passes != 1 and inner is not None and inner.passes is not None and not inner.is_resampled
+        return wraps or first_unpredictable(others) is not None or any(map(skips, plan.stages))
+
+    def _loaders_next_epoch(self) -> Callable[..., State]:
+        return functools.partial(self.inner.state_at, self.inner.next_run(), Position(), False)
+
+    def _start(self) -> Callable[..., State] | None:
+        """The loader's state at the next epoch's start, if that is not the start of its own next epoch."""
+        number, plan, inner = self.loader.epoch_counter.value, self.loader.plan(), self.inner.work
+        if number in self.tracker.stopped_at or not (number and plan.is_short and self.inner.seeks):
+            return self.tracker.stopped_at.get(number)
+        # `set_epoch` has jumped, so counts must say where the epochs before this one would have stopped.
+        assert inner.plan is not None
+        size = math.prod(inner.plan.batch_sizes) if any(type(stage) in UNDOING for stage in plan.stages) else 1
+        epoch, batches = 0, number * -(-samples_in_epoch(plan) // size)
+        if inner.plan.limit or not (inner.plan.passes is None or inner.plan.is_resampled) or inner.plan.continues:
+            try:
+                epoch, batches = divmod(batches, inner.dataset.length_under(inner.batcher, inner.workers) or 1)
+            except TypeError:
+                return None
+        if not inner.plan.is_foreseeable:
+            return None
+        return _fixed(after_batches(self.inner.state_at(Run(inner.epoch(epoch)), Position(), False), batches))
 
     def begin(self) -> Run:
         """The next run, with the loader brought to its start."""
@@ -59,80 +91,99 @@ class RoundCheckpointer:
             self.inner.load(run.position.mark.cursor.loader_state())
             return run
         run = Run(self.loader.numbered_epoch(counter.value))
-        if (carried := self._carried()) is not None:
-            self.inner.load(state := carried())
-            run.position = Position(mark=_at_start(state.copy))
+        if (start := self._start()) is not None:
+            self.inner.load(state := start(others=False))
+            run.position = Position(mark=_at_start(_fixed(state)))
+        elif self.tracker.current is not None and self.inner.tracker.pending(self.inner.counter) is not None:
+            # The last epoch was resumed at its very end, so the loader never took up the state that it was given.
+            self.inner.tracker.load(None, None)
+            self.inner.counter.set(self.inner.counter.value + 1)
+        run.begins = run.position.mark or _at_start(self._loaders_next_epoch())
         return run
 
     def noting_start(self, run: Run, rounds: Rounds, start: Mark | None) -> Iterator[Delivery]:
-        """The rounds' deliveries. A replay needs the first round, which exists only once the loader has begun."""
-        run.begins = run.begins or start
+        """The rounds' deliveries. A replay needs the seeds that the loader draws only as it begins."""
         for delivery in rounds.deliveries(start):
-            if run.begins is None and rounds.first_round is not None:
-                run.begins = Mark(0, rounds.first_round)
+            if start is None and rounds.first_round is not None:
+                run.begins = start = Mark(0, rounds.first_round)
             outbox = [delivery]
             del delivery
             yield outbox.pop()
 
     def carry_over(self, run: Run, rounds: Rounds) -> None:
         """Makes the next epoch go on where `with_epoch` ends this one."""
-        if rounds.batches is not None and self.inner.seeks and not rounds.batches.run.ended:
+        if rounds.batches is not None and self.inner.seeks:
             inner = rounds.batches.run
-            self.tracker.stopped_at = {
-                run.epoch.number + 1: functools.partial(self.inner.state_at, inner, inner.position)
-            }
+            there = functools.partial(self.inner.state_at, inner, inner.position)
+            self.tracker.stopped_at = {run.epoch.number + 1: self._loaders_next_epoch() if inner.ended else there}
 
     def state(self, between_epochs: bool = False) -> State:
         counter, run = self.loader.epoch_counter, self.tracker.running
         if (loaded := self.tracker.loaded_state) is not None and loaded["epoch"] == counter.value:
             return copy.deepcopy(loaded)
-        if run is None or between_epochs or run.begins is None:
-            number = counter.value if run is None or between_epochs else run.epoch.number
-            begins = _at_start(self._carried() or functools.partial(self.inner.state, between_epochs=True))
-            run = Run(self.loader.numbered_epoch(number), begins=begins)
+        if run is None or between_epochs:
+            begins = self._start() or _fixed(self.inner.state(between_epochs=True))
+            run = Run(self.loader.numbered_epoch(counter.value), begins=_at_start(begins))
+        return self.state_of(run)
+
+    def state_of(self, run: Run, others: bool = True) -> State:
         position, goes_on = run.position, self.tracker.stopped_at.get(run.epoch.number + 1)
         marks = list(filter(None, (run.begins, position.earlier, position.mark)))
         readers = list(dict.fromkeys(mark.cursor.loader_state for mark in marks))
-        states = [read() for read in readers]
+        states = [read(others=others) for read in readers]
+        posted = posts_of_others("rounds", self.inner.work.name, self.inner.counter.id) if others else []
         details = {
             "layout": self.inner.layout(),
-            "marks": [
-                [batches, *cursor[:2], skip, readers.index(cursor.loader_state)] for batches, cursor, skip in marks
-            ],
+            "marks": [[at, *cursor[:3], skip, readers.index(cursor.loader_state)] for at, cursor, skip in marks],
             "loader states": [{**state, "dataset_states": None} for state in states],
-            "goes on": goes_on and goes_on(),
+            "goes on": goes_on and goes_on(others=others),
             "keys": digest_keys(position.keys),
             "lost": run.lost_before,
+            "others": {rank: text for rank, epoch, text in posted if run.epoch.number - epoch in (0, 1)},
         }
         own = tuple(state["dataset_states"] for state in states)
         return packed(run.epoch, position.batches, details, own if any(own) else None)
+
+    def poster(self, board: Board, callsign: str, run: Run) -> Callable[[], None]:
+        """Posts this rank's own rounds when they have moved on."""
+        posted: list[Position] = []
+
+        def post() -> None:
+            if not posted or posted[0] is not run.position:
+                posted[:] = [run.position]
+                text = self.state_of(run, others=False)["details"]
+                board.post(f"rounds/{callsign}", [self.inner.work.place[0], run.epoch.number, text])
+
+        return post
 
     def load(self, state: Mapping[str, Any], load_inner: Callable[[State], None]) -> None:
         loader = self.loader
         state = _migrated(state, loader.numbered_epoch(0)) if version_of(state) == 1 else copy.deepcopy(dict(state))
         details, layout, stages = json.loads(state["details"]), self.inner.layout(), loader.pipeline[1:]
         refuse_differences({"has stages": "marks" in details}, {"has stages": True}, "other loader")
+        is_savers = details["layout"]["rank"] == layout["rank"]
+        if not is_savers and (own := details["others"].get(str(layout["rank"]))) is not None:
+            details = json.loads(own)
         states = details["loader states"]
-        for inner, own in zip(states, state["dataset_states"] or ()):
+        for inner, own in zip(states, state["dataset_states"] or ()) if is_savers else ():
             inner["dataset_states"] = own
         marks = [
-            Mark(at, Round(turn, number, states[which].copy), skip)
-            for at, turn, number, skip, which in details["marks"]
+            Mark(at, Round(turn, number, read, _fixed(states[which])), skip)
+            for at, turn, number, read, skip, which in details["marks"]
         ]
         same_epoch, batches = details["epoch"] == state["epoch"], state["batches"]
         if not same_epoch:
             inner = marks[-1].cursor.loader_state()
             for _ in range(state["epoch"] - details["epoch"]):
                 inner = next_epoch(inner)
-            marks = [_at_start((details["goes on"] or inner).copy)]
+            marks = [_at_start(_fixed(details["goes on"] or inner))]
         saved = Saved(details, layout, is_inside=batches > 0)
         saved.require_same("world_size batch_size", "stages follow the loader")
         run = Run(Epoch(state["seed"], state["epoch"]), begins=marks[0], resumed_at=batches)
         run.own_rank, run.lost_before = not saved.differs_in("rank"), details["lost"] and same_epoch
         run.replay_reason = why_no_rounds(stages)
-        others = [stage for stage in stages if type(stage) not in UNDOING]
-        if not run.own_rank and (details["lost"] or first_unpredictable(others) or any(map(skips, stages))):
-            marks, run.replay_reason = marks[:1], "stages after the loader may have dropped samples on this rank"
+        if not run.own_rank and (details["lost"] or self.ranks_may_part):
+            marks, run.replay_reason = marks[:1], "the state does not have this rank's place after the loader"
         if run.own_rank and same_epoch and details["batches"] == batches:
             run.keys_digest = details["keys"]
         mark = max((mark for mark in marks if mark.batches <= batches), key=lambda mark: mark.batches)
@@ -143,11 +194,11 @@ class RoundCheckpointer:
                 raise
             # Between epochs anything may change, even if the loader then cannot go on where it stopped.
             load_inner(inner := next_epoch(mark.cursor.loader_state()))
-            mark = run.begins = _at_start(inner.copy)
+            mark = run.begins = _at_start(_fixed(inner))
         run.position = Position(batches, (), mark)
         loader.default_seed.restore(state["seed"])
         loader.epoch_counter.set(state["epoch"])
         self.tracker.load(run, state)
         self.tracker.stopped_at = (
-            {state["epoch"] + 1: details["goes on"].copy} if same_epoch and details["goes on"] else {}
+            {state["epoch"] + 1: _fixed(details["goes on"])} if same_epoch and details["goes on"] else {}
         )

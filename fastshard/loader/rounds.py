@@ -38,11 +38,15 @@ BUFFERS_IN_A_ROUND = 8
 
 
 class Round(NamedTuple):
-    """Round `number` of pass `turn`. `loader_state()` gives the loader's state at its start."""
+    """Round `number` of pass `turn`. `loader_state()` gives the loader's state at its start.
+
+    `read` is what the epoch's earlier rounds took from the loader.
+    """
 
     turn: int
     number: int
-    loader_state: Callable[[], State]
+    read: int
+    loader_state: Callable[..., State]
 
 
 def _batcher_at(stages: Sequence[Any]) -> int:
@@ -55,6 +59,11 @@ def why_no_rounds(stages: Sequence[Any]) -> str | None:
     unfit += [stage for stage in stages[at : at + 1] if type(stage) is not Batched]
     unfit += [stage for stage in stages[at + 1 :] if not (is_one_to_one(stage) or isinstance(stage, Select))]
     return f"stage {name_of(unfit[0])} after the loader may hold items" if unfit else None
+
+
+def samples_in_epoch(plan: Plan) -> int:
+    """What the first batcher takes in an epoch of `with_epoch`, or 0 without one."""
+    return (plan.limit or 0) * math.prod(stage.batchsize for stage in batchers(plan.stages))
 
 
 class Rounds:
@@ -83,35 +92,55 @@ class Rounds:
         window = max((window_of(stage) or 1 for stage in stages[:at]), default=1)
         self._round_size = math.inf if not self._seeks else 1 if window == 1 else BUFFERS_IN_A_ROUND * window
         # A round ends where the epoch is expected to, so that its shuffle buffer is not thrown away.
-        self._left = plan.limit * math.prod(stage.batchsize for stage in batchers(stages)) if plan.limit else math.inf
+        self._needed = samples_in_epoch(plan) or math.inf
+        self._read = 0
         self._round: Round | None = None
         self.first_round: Round | None = None
         self._taken, self._is_halving = 0, False
         self.batches: LoaderIterator | None = None
 
+    @contextlib.contextmanager
+    def _as_the_trainer(self) -> Iterator[None]:
+        """The loader draws its seeds from the trainer's generators, as it would with no stage after it."""
+        if (own := self._head_draws) is not None:
+            own.__exit__()
+        try:
+            yield
+        finally:
+            if own is not None:
+                own.__enter__()
+
+    def _next_of(self, batches: LoaderIterator) -> Any:
+        """This object itself at the end."""
+        with self._as_the_trainer():
+            return next(batches, self)
+
     def _inputs(self, batches: LoaderIterator, first: list[Any]) -> Iterator[Any]:
         loader, trace, size = self._loader, self._trace, 0
-        for item in itertools.chain(taken_out(first), batches):
+        for item in itertools.chain(taken_out(first), map(self._next_of, itertools.repeat(batches))):
+            if item is self:
+                return
             keys = batches.last_keys
             trace.key = keys[0] if len(keys) == 1 and loader.batch_sampler is None else keys
             size += (units := count_samples(trace.key) if self._by_samples else 1)
-            self._left -= units
-            is_last = size >= self._round_size or (self._seeks and -units < self._left <= 0)
+            self._read += units
+            is_last = size >= self._round_size or (self._seeks and 0 <= self._read - self._needed < units)
             yield item
             if is_last:
                 return
 
     def _samples(self, turn: int, first: int, skip: int) -> Iterator[Any]:
-        batches = self.batches = self._open_pass()
+        with self._as_the_trainer():
+            batches = self.batches = self._open_pass()
         for number in itertools.count(first):
             run, anchor = batches.run, batches.run.position
             if self._head_draws is not None:
                 self._head_draws.seed(mix_seed(self._seed, turn, number))
-            if (item := next(batches, self)) is self:
+            if (item := self._next_of(batches)) is self:
                 return
             run, anchor = batches.run, anchor if batches.run is run else Position()
             run.kept = (*run.kept[-1:], *filter(None, [anchor.mark]))
-            self._round = Round(turn, number, functools.partial(self._checkpointer.state_at, run, anchor))
+            self._round = Round(turn, number, self._read, functools.partial(self._checkpointer.state_at, run, anchor))
             self.first_round = self.first_round or self._round
             inputs, self._taken = self._inputs(batches, [item]), 0
             del item
@@ -143,8 +172,7 @@ class Rounds:
     def deliveries(self, start: Mark | None) -> Iterator[Delivery]:
         """From `start`, to which the loader has been brought."""
         plan, trace, fetching = self._plan, self._trace, Fetching(self._trace)
-        batches, (turn, number, _), skip = start or (0, (0, 0, None), 0)
-        self._left -= batches * (self._left / plan.limit if plan.limit else 0) - skip
+        batches, (turn, number, self._read, _), skip = start or (0, (0, 0, 0, None), 0)
         may_be_empty = start is not None
         while (plan.passes is None or turn < plan.passes) and batches != plan.limit:
             items, before, skipped = self._pass(turn, number, skip, batches), batches, trace.skipped

@@ -71,8 +71,10 @@ class WholeRunner:
 
     def __init__(self, work: Work, begin: Begin, worker: int, reseed: Callable[[int], None]) -> None:
         self.trace, self._work, self._has_state = current_trace(), work, work.has_state
-        if work.is_seeded:
-            reseed(mix_seed(begin.epoch.mixed, work.place[0], worker, *filter(None, [begin.padding])))
+        # A wrapper around our datasets, such as RandomMix, draws by their epochs too, or it could not be replayed.
+        epochs = [begin.epoch] if work.is_seeded else begin.nested
+        if epochs:
+            reseed(mix_seed(*[epoch.mixed for epoch in epochs], work.place[0], worker, *filter(None, [begin.padding])))
         saved = begin.dataset_state
         if saved is not None:
             work.dataset.load_state_dict(saved["state"])
@@ -154,7 +156,7 @@ def start_here(work: Work, begin: Begin, spool: Spool | None) -> LocalExecutor:
     """A seeded dataset draws from generators of its own, so that the trainer's draws are untouched."""
     generators = OwnGenerators(goes_on=work.kind is Kind.WHOLE)
     start = functools.partial(_runner, work, begin, 0, OwnShelf(), spool, generators.seed)
-    executor = LocalExecutor(start, _trace(work, begin), generators if work.is_seeded else None)
+    executor = LocalExecutor(start, _trace(work, begin), generators if work.is_seeded or work.nested else None)
     if isinstance(executor.runner, TaskRunner) and not executor.runner.draws:
         executor.generators = None
     return executor

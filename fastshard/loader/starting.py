@@ -27,12 +27,12 @@ from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.chunking import Chunking
-from fastshard.plan.cursor import Mark
+from fastshard.plan.cursor import Mark, earliest_cut
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.notes import Notes
 from fastshard.pool.collate import faster
 from fastshard.pool.pool import Pool
-from fastshard.ranks.board import group_board
+from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import EqualSteps, Steps
 from fastshard.ranks.peers import Peers
 from fastshard.shards.spool import Spool
@@ -41,17 +41,18 @@ from fastshard.stages.trace import Enclosure, Trace
 
 
 class Replayed:
-    """`source` without its first `count` deliveries, the last of which must have the given keys."""
+    """`source` without its first `count` deliveries, which bring the run's mark up to its position."""
 
-    def __init__(self, source: Iterator[Delivery], count: int, keys_digest: str | None) -> None:
-        self._source, self._count, self._keys_digest = source, count, keys_digest
+    def __init__(self, source: Iterator[Delivery], count: int, run: Run) -> None:
+        self._source, self._count, self._run, self._keys_digest = source, count, run, run.keys_digest
 
     def __iter__(self) -> Replayed:
         return self
 
     def __next__(self) -> Delivery:
         while self._count:
-            keys = next(self._source).keys
+            _, keys, _, mark = next(self._source)
+            self._run.position = self._run.position._replace(mark=mark or self._run.position.mark)
             self._count -= 1
             if not self._count and self._keys_digest not in (None, digest_keys(keys)):
                 raise ValueError(
@@ -69,7 +70,7 @@ def replayed(source: Iterator[Delivery], run: Run, done: int) -> Iterator[Delive
             f"resuming by replay, since {run.replay_reason}: {count:,} batches are loaded again and discarded",
             stacklevel=3,
         )
-    return Replayed(source, count, run.keys_digest) if count else source
+    return Replayed(source, count, run) if count else source
 
 
 def as_padding(rounds: Iterator[Iterator[Delivery]], stats: Stats) -> Iterator[Delivery]:
@@ -87,7 +88,8 @@ class Started(NamedTuple):
     deliveries: Iterator[Delivery]
     upcoming: Callable[[], list[Any]] = list  # the next item, in a list, if it has arrived
     peers: Peers | None = None
-    post_place: Callable[[], None] | None = None
+    post_place: PlacePoster | None = None
+    steps: int | None = None  # if all ranks know them
 
 
 @dataclass
@@ -120,27 +122,27 @@ class Starter:
             if work.kind is Kind.PLANNED and work.plan is not None and current.plan is not None:
                 work.plan = dataclasses.replace(work.plan, source=current.plan.source)
 
-    def start(self, run: Run, begin: Begin, sampler_iter: Iterator[Any], evens: bool) -> Started:
+    def start(self, run: Run, begin: Begin, sampler_iter: Iterator[Any], evens: bool, owner: int) -> Started:
+        """`owner` tells the dataset from others of this process."""
+        plan, board = self.work.plan, None if run.epoch.padding else group_board()
+        callsign = board.callsign(self.work.name, owner) if board else ""
+        if board is not None and self.work.kind is not Kind.PLANNED:
+            board.post(f"base seed/{callsign}", [self.work.place[0], run.epoch.number, run.base_seed])
         if self.work.kind is Kind.SAMPLED:
             return Started(self.read_ahead(self._sampled(run, begin, sampler_iter).deliveries))
         started = self._iterable(run, begin)
         done = run.position.mark.batches if run.position.mark else 0
-        steps, plan, board = self._steps(run) if evens else None, self.work.plan, group_board()
+        steps = self._steps(run) if evens else None
         deliveries, peers, poster = self.read_ahead(started.deliveries), None, None
         if board is not None and plan is not None and plan.may_vary and run.chunking and run.chunking.lane.world > 1:
-            (poster := PlacePoster(board, plan, run))()
+            (poster := PlacePoster(board, callsign, run.chunking.lane.rank, run))()
         if board is not None and (poster or (steps and steps.pads and (plan is None or plan.may_vary))):
-            name = (
-                plan.run_name(run.epoch)
-                if plan
-                else f"{type(self.work.dataset).__name__}/{mix_seed(*run.nested[0][:2])}"
-            )
-            peers = Peers(board, name if evens else f"{name}/inner", done, poster)
+            peers = Peers(board, callsign, digest((run.epoch, *run.nested[:1])), done, poster)
         if steps is not None:
             rounds = (self._iterable(run, begin._replace(padding=number)).deliveries for number in itertools.count(1))
             padding = functools.partial(as_padding, rounds, run.stats)
             deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost, padding, quiet=plan is None)
-        return Started(replayed(deliveries, run, done), started.upcoming, peers, poster)
+        return Started(replayed(deliveries, run, done), started.upcoming, peers, poster, steps and steps.common)
 
     def _steps(self, run: Run) -> Steps | None:
         work, plan = self.work, self.work.plan
@@ -226,6 +228,7 @@ class Starter:
                 run.chunking, run.begins = chunking, chunking.begins
             if isinstance(chunking.order, MixOrder) and not run.epoch.stints:
                 chunking.order.reweigh(chunking.lane, chunking.beyond(start, run.position.batches), notes)
+            chunking.forget(earliest_cut(chunking.begins.cursor), notes)
             chunking.order.land(chunking.lane, chunking.start, run.epoch.number, notes)
         if plan.splits:  # counted here, as the stream reader would forget it with the epoch
             for source in plan.shard_sources:

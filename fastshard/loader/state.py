@@ -6,7 +6,7 @@ import copy
 import json
 import pickle
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from fastshard.datasets.shard_dataset import ShardDataset
 from fastshard.loader import state_v1
 from fastshard.loader.dispatcher import DatasetStates
 from fastshard.loader.indices import inner_sampler, own_generator
-from fastshard.loader.places import place_of, posted_places
-from fastshard.loader.progress import Position, Run, Tracker, digest_keys
+from fastshard.loader.places import Place, place_of, posted_places, posts_of_others
+from fastshard.loader.progress import Carry, Position, Run, Tracker, digest_keys
 from fastshard.loader.resuming import Saved, resume_planned
 from fastshard.loader.state_format import (
     State,
@@ -97,13 +97,16 @@ class Checkpointer:
             run.sampler_generator = generator.get_state()
         return self.state_at(run, run.position, running=False)
 
-    def state_at(self, run: Run, position: Position, running: bool = True) -> State:
+    def state_at(self, run: Run, position: Position, running: bool = True, others: bool = True) -> State:
+        """With `others`, it has what the other ranks have posted."""
         work, layout, places, own = self.work, self.layout(), {}, None
         if work.plan is not None and self.seeks:
-            places = {**posted_places(work.plan, run.epoch), str(layout["rank"]): place_of(run, position)}
+            places = posted_places(work.plan, self.counter.id, run.epoch) if others else {}
+            places[str(layout["rank"])] = place_of(run, position)
         elif position.mark is not None and position.mark.batches == position.batches:
             turn, by_worker = position.mark.cursor
             own = turn, [pickle.loads(state) if type(state) is bytes else copy.deepcopy(state) for state in by_worker]
+        posted = posts_of_others("base seed", work.name, self.counter.id) if others and not self.seeks else []
         details = {
             "data": self._data(),
             "layout": layout,
@@ -113,6 +116,7 @@ class Checkpointer:
             "in_order": self.in_order or work.workers < 2 or work.kind is Kind.PLANNED,
             "keys": digest_keys(position.keys),
             "base_seed": run.base_seed,
+            "base_seeds": {rank: seed for rank, number, seed in posted if number == run.epoch.number},
             "sampler_generator": encode_generator(run.sampler_generator),
             "sampler_epoch": run.sampler_epoch,
             "nested": [epoch[:2] for epoch in run.nested],
@@ -135,11 +139,8 @@ class Checkpointer:
         saved = Saved(details, layout, is_inside=bool(state["batches"] or stints))
         generator = decode_generator(details["sampler_generator"]) if same_epoch else None
         if same_epoch and details["running"]:
-            run.base_seed, run.sampler_generator, run.sampler_epoch = (
-                details["base_seed"],
-                generator,
-                details["sampler_epoch"],
-            )
+            run.base_seed = details["base_seeds"].get(str(layout["rank"]), details["base_seed"])
+            run.sampler_generator, run.sampler_epoch = generator, details["sampler_epoch"]
         if saved.is_inside and not details["in_order"]:
             warnings.warn(
                 "with in_order=False, resuming may repeat or miss the batches that were in flight", stacklevel=3
@@ -156,9 +157,18 @@ class Checkpointer:
             dataset.default_seed.restore(nested_seed)
             dataset.epoch_counter.set(number + state["epoch"] - details["epoch"])
         self.counter.set(state["epoch"])
-        self.counter.carried = {}
+        self.counter.carried = {run.epoch.number + 1: self._carry(run, details, layout)}
         run.nested = work.nested_epochs(run.epoch)
         self.tracker.load(run, state)
+
+    @staticmethod
+    def _carry(run: Run, details: dict[str, Any], layout: dict[str, Any]) -> Callable[[], Carry | None]:
+        """For a `set_epoch` that passes over the rest of the saved epoch."""
+        was, own = details["layout"], details["places"].get(str(layout["rank"]))
+        place = Place.from_data(own) if own else Place([], Notes(weights=run.notes.weights), False)
+        begins = next((mark for mark in place.marks_in(run.epoch.number + 1) if not mark.batches), None)
+        carry = Carry((run.epoch.seed, layout["rank"], was["world_size"], was["batch_size"]), begins, place.notes)
+        return lambda: carry
 
     def _find_way_back(self, run: Run, saved: Saved, dataset_states: Any) -> None:
         """Sets how the run's position is reached, or raises if the layout has changed in a way that forbids it."""

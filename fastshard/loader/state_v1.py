@@ -97,6 +97,7 @@ def migrated(state: Mapping[str, Any], work: Work, data: Mapping[str, Any]) -> S
         "stints": state["earlier_layouts"] if same_order else [],
         "keys": state["keys"] if same_order else None,
         "nested": [],
+        "base_seeds": {},
         "places": {str(state["layout"]["rank"]): {"marks": marks, "notes": notes.as_data(), "lost": lost}},
         **{name: state[name] for name in ("drop_last", "in_order", "base_seed", "sampler_generator", "sampler_epoch")},
     }

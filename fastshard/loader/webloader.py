@@ -27,7 +27,7 @@ from fastshard.plan.explaining import describe_stages
 from fastshard.plan.lengths import NoLength, certain, length_of
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
-from fastshard.ranks.board import group_board
+from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import EqualSteps, Steps
 from fastshard.ranks.peers import Peers
 from fastshard.stages.batches import Batched
@@ -133,11 +133,11 @@ class WebLoader(DataPipeline, FluidInterface):
         finally:
             tracker.evens, tracker.aside = True, None
 
-    def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, str]:
-        """What the ranks' steps must come to, the batch of each pass to halve, and the epoch's name among the ranks."""
+    def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, bool]:
+        """What the ranks' steps must come to, the batch of each pass to halve, and whether ranks must ask each other."""
         inner = self._loader.checkpointer()
         if (source := inner.work.plan) is None or plan.passes is None or plan.limit is not None or not source.evens:
-            return None, None, ""
+            return None, None, False
         epoch, lane = (inner.tracker.pending(inner.counter) or inner.next_run()).epoch, source.lane()
         steps, halved = source.steps(epoch, lane, plan.stages), source.halved_batch(epoch, lane, plan.stages)
         if steps is not None and steps.common is not None:
@@ -145,8 +145,8 @@ class WebLoader(DataPipeline, FluidInterface):
             steps = steps._replace(common=steps.common * plan.passes if is_counted else None)
         own = halved is not None and halved[0] in plan.stages and inner.work.kind is Kind.PLANNED
         varies = source.may_vary or runs_user_code(plan.stages) or any(map(skips, plan.stages))
-        name = source.run_name(epoch._replace(number=self.epoch_counter.value))
-        return steps, halved[1] if halved and own else None, name if varies or (steps and steps.common is None) else ""
+        asks = steps is not None and steps.pads and (varies or steps.common is None)
+        return steps, halved[1] if halved and own else None, asks
 
     def _padding(self, plan: Plan, run: Run) -> Iterator[Delivery]:
         def deliveries(number: int) -> Iterator[Delivery]:
@@ -171,13 +171,17 @@ class WebLoader(DataPipeline, FluidInterface):
         checkpointer = RoundCheckpointer(self, tracker, loader.checkpointer())
         tracker.give_back_peek(counter, self.__len__)
         run = checkpointer.begin()
-        start, (steps, halved, name), board = run.position.mark, self._steps(plan), group_board()
+        start, (steps, halved, asks), board = run.position.mark, self._steps(plan), group_board()
         tracker.claim(run, counter)
         rounds = Rounds(
             loader, plan, mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0]), halved, self._open_pass
         )
         deliveries, done = checkpointer.noting_start(run, rounds, start), start.batches if start else 0
-        peers = Peers(board, name, done) if board is not None and name and steps and steps.pads else None
+        peers = post = None
+        if board is not None:
+            callsign = board.callsign(checkpointer.inner.work.name, checkpointer.inner.counter.id)
+            post = checkpointer.poster(board, callsign, run) if checkpointer.ranks_may_part else None
+            peers = Peers(board, f"{callsign}/rounds", digest(run.epoch), done, post) if asks or post else None
         if steps is not None:
             padding = functools.partial(self._padding, plan, run)
             deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost or loader.stats.lost, padding)
@@ -190,7 +194,12 @@ class WebLoader(DataPipeline, FluidInterface):
                 tracker.current = tracker.latest = run
                 if run.position.batches == plan.limit:
                     checkpointer.carry_over(run, rounds)
+                    if board is not None and post is not None and peers is not None:
+                        peers.close(ended=True)  # so that this post is the last
+                        checkpointer.poster(board, callsign, run)()
                 yield outbox.pop()
+            if run.position.batches == plan.limit:
+                checkpointer.carry_over(run, rounds)  # after a replay up to the end
             tracker.end(run, counter)
             if steps is not None and loader.stats.padded:
                 warnings.warn(loader.stats.describe_losses(), stacklevel=2)

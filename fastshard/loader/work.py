@@ -76,6 +76,11 @@ class Work:
         """Whether an epoch follows from its seed and number, and not from torch's generator."""
         return self.seed is not None or self.plan is not None
 
+    @property
+    def name(self) -> str:
+        """What all ranks call this loader."""
+        return type(self.dataset).__name__ if self.plan is None else self.plan.name
+
     def epoch(self, number: int) -> Epoch:
         if (seed := self.chosen_seed()) is not None:
             return Epoch(seed, number)

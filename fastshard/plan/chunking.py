@@ -61,6 +61,7 @@ class Chunking:
         self.begins = begins or nominal
         self.start = earliest_cut(self.begins.cursor).position if plan.is_short else nominal.cursor.position
         self.boundary: Boundary | None = None
+        self.final_feeds: tuple[tuple[int, int, int], ...] = ()  # set once the epoch has been read to its end
         if (
             plan.is_short
             and needed
@@ -129,7 +130,7 @@ class Chunking:
             return None
         cut, levels = earliest_cut(latest.cursor), levels_of(latest.cursor)
         if not self.plan.is_short or (self.boundary and not lost):
-            return Mark(0, Cut(self.start + (self.extent or 0), 0, cut.feeds))
+            return Mark(0, Cut(self.start + (self.extent or 0), 0, self.final_feeds or cut.feeds))
         if any(level.ended for level in levels) or not (latest.skip or any(level.held for level in levels)):
             return Mark(0, Cut(cut.position, 0, cut.feeds))
         return latest._replace(batches=0)

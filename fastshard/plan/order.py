@@ -11,7 +11,7 @@ from fastshard.order._shuffle import mix_seed
 from fastshard.order.references import Table
 from fastshard.order.shares import Stint, run_of
 from fastshard.plan.notes import Notes
-from fastshard.shards.scan import REFERENCE_COLUMNS
+from fastshard.shards.scan import LENGTH, REFERENCE_COLUMNS, SHARD, UNREADABLE
 
 NO_ROWS = np.empty((0, REFERENCE_COLUMNS), np.int64)
 
@@ -62,6 +62,11 @@ class Block(NamedTuple):
     repeats: bool = False  # some rows may be marked as repeated
     passes: int = 0  # how often the data has been gone through
     ends_pass: bool = False
+
+    def errors_of(self, rows: Table) -> dict[int, Exception]:
+        """Of the shards that `rows` refer to and that could not be scanned."""
+        failed = rows[rows[:, LENGTH] == UNREADABLE, SHARD].tolist() if self.errors else ()
+        return {shard: self.errors[shard] for shard in failed}
 
 
 # Walks a `ShardOrder` from a position, here or in another process: (order, lane, position, notes).

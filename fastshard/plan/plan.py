@@ -301,7 +301,9 @@ class Plan:
             **identity,
             **source.identity(),
             "interleave": source.open_shards(self.shuffling.interleaves),
-            "shuffle": [list(pair) for pair in zip(self.buffers, self.shuffling.seeds)],
+            "shuffle": [
+                [size, None if source.hand_built else seed] for size, seed in zip(self.buffers, self.shuffling.seeds)
+            ],
         }
 
     @property
@@ -323,9 +325,12 @@ class Plan:
             del plan["shard sizes"]  # one rank's request may fail
         return plan
 
-    def run_name(self, epoch: Epoch) -> str:
-        """The name of this epoch among the ranks."""
-        return digest((self.shape, [source.names for source in self.shard_sources], epoch))
+    @property
+    def name(self) -> str:
+        """What all ranks call this pipeline. Its functions count by where they are written."""
+        functions = [value for stage in self.stages for value in (stage, *getattr(stage, "shown", ()))]
+        lines = [getattr(getattr(function, "__code__", None), "co_firstlineno", None) for function in functions]
+        return digest((self.shape, [source.names for source in self.shard_sources], lines))
 
 
 def _module_of(stage: Any) -> str:

@@ -33,6 +33,7 @@ class ShardOrder:
     passes: int | None
     enters: bool = False
     epoch_size: int | None = None
+    dealing_seed: int = 0  # of the shuffle before shards are dealt, in which the later shuffles have no part
     first_pass: int = 0
     part: int = 0  # of a mix
 
@@ -45,7 +46,15 @@ class ShardOrder:
             seed = mix_seed(mix_seed(seed, 0 if short else epoch.number), epoch.padding)
         endless = size is not None or source.resampled
         enters = (short or source.resampled) and not epoch.padding
-        return cls(source, shuffling, seed, None if endless else passes, enters, size)
+        return cls(
+            source,
+            shuffling,
+            seed,
+            None if endless else passes,
+            enters,
+            size,
+            mix_seed(epoch.seed, 0 if short else epoch.number),
+        )
 
     def extent(self, lane: Lane) -> int | None:
         return None if self.epoch_size is None else len(lane.run_in(self.epoch_size))
@@ -84,7 +93,7 @@ class ShardOrder:
         return lane
 
     def _shards(self, lane: Lane, number: int) -> tuple[Sequence[int], Lane]:
-        shards, sharing = self.source.shards_for(lane, self.shuffling.whole_shards, mix_seed(self.seed, number))
+        shards, sharing = self.source.shards_for(lane, self.shuffling.whole_shards, mix_seed(self.dealing_seed, number))
         if not shards and self.passes is None and self.source.splits_samples:
             return range(len(self.source.urls)), sharing  # a lane without a shard must still keep step
         return shards, sharing

@@ -55,6 +55,7 @@ class ShardSource:
     split: bool | None = None
     epoch_size: int | None = None
     shuffles_first: bool = False  # the shards are shuffled before they are dealt, so each epoch deals them anew
+    hand_built: bool = False  # then a shuffle of samples may have another seed on each rank
     _uncounted: set[bool] = field(default_factory=set)
     _counted: dict[int, int] = field(default_factory=dict)
 

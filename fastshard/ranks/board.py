@@ -9,7 +9,10 @@ import datetime
 import hashlib
 import json
 import os
+import select
+import socket
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,12 +39,18 @@ class Board:
         self.gone = False
         self._member = member
         self._store: Any = None
+        self._idle: socket.socket | None = None
+        self._owners: dict[str, list[int]] = {}
         self._prefix = f"fastshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{member.world}/"
 
     def _connect(self) -> Any:
         # A connection of our own: the trainer may block in the group's, and a forked worker must not share it.
         address = self._member.store
         if address is not None and address.host is not None:
+            # torch prints a stack trace for a request that fails, so an idle connection shows the store's end first.
+            idle = socket.create_connection((address.host, address.port), _TIMEOUT.total_seconds())
+            weakref.finalize(self, idle.close)
+            self._idle = idle
             return dist.TCPStore(address.host, address.port, timeout=_TIMEOUT, wait_for_workers=False)
         if get_worker_info() is None:
             return default_store()
@@ -51,6 +60,9 @@ class Board:
 
     def _ask(self, request: Callable[[Any], Any]) -> Any:
         try:
+            if self._idle is not None:
+                (poll := select.poll()).register(self._idle, select.POLLIN)
+                self.gone = self.gone or bool(poll.poll(0))
             if not self.gone:
                 self._store = self._store or self._connect()
                 return request(self._store)
@@ -74,6 +86,22 @@ class Board:
         if len(ranks) < 2 or self.gone:
             return [None] * len(ranks)
         return self.read(name, ranks[: len(ranks) // 2], fresh) + self.read(name, ranks[len(ranks) // 2 :], fresh)
+
+    def callsign(self, name: str, owner: int) -> str:
+        """Tells apart the datasets of one `name`, which every rank begins to read in the same order."""
+        owners = self._owners.setdefault(name, [])
+        if owner not in owners:
+            owners.append(owner)
+        return f"{name}/{owners.index(owner)}"
+
+    def known_callsign(self, name: str, owner: int) -> str | None:
+        return self.callsign(name, owner) if owner in self._owners.get(name, ()) else None
+
+    def withdraw(self, owner: int) -> None:
+        """For a dataset that was only looked into, which perhaps no other rank did."""
+        for owners in self._owners.values():
+            if owners[-1:] == [owner]:
+                owners.pop()
 
     def propose(self, name: str, value: int) -> None:
         """Offers rank 0's value for `agree`."""

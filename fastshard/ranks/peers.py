@@ -18,37 +18,44 @@ PATIENCE_WITH_ABSENT, PATIENCE_WITH_BEGUN = 10.0, 300.0
 
 
 class Peers:
-    """One run of an epoch, which all ranks know as `name`. The owner counts in `steps` the batches that it has."""
+    """One run of the dataset known as `name`; `epoch` names its epoch. The owner counts in `steps` its batches.
+
+    A rank has one note for a dataset. It says which attempt at the epoch this is, and how the rank's last run ended.
+    """
 
     def __init__(
         self,
         board: Board,
         name: str,
+        epoch: str,
         steps: int,
         post_place: Callable[[], None] | None = None,
         patience: float = PATIENCE_WITH_BEGUN,
     ) -> None:
         self.steps, self._patience = steps, patience
         self._board, self._name, self._post_place = board, f"steps/{name}", post_place
+        (last,) = board.read(self._name, [board.rank])
+        self._before = last and ({**last, "before": None} if last["ended"] else last["before"])
+        again = self._before and self._before["epoch"] == epoch
+        self._run = {"epoch": epoch, "attempt": self._before["attempt"] + 1 if again else 0}
         self._most = 0
         self._running = [rank for rank in range(board.world) if rank != board.rank]
         self._stop = threading.Event()
-        self._post(ended=False)
+        self._post(steps, ended=False)
         self._thread = threading.Thread(target=self._keep_posting, name="fastshard-peers", daemon=True)
         self._thread.start()
 
-    def _post(self, ended: bool) -> None:
-        self._board.post(self._name, {"steps": self.steps, "ended": ended})
+    def _post(self, steps: int, ended: bool) -> None:
+        self._board.post(self._name, {**self._run, "steps": steps, "ended": ended, "before": self._before})
 
     def _keep_posting(self) -> None:
         started = due = time.monotonic()
-        posted = placed = self.steps
+        posted = self.steps
         while not self._stop.wait(TICK_SECONDS):
             if posted != self.steps:
-                posted = self.steps
-                self._post(ended=False)
-            if self._post_place is not None and placed != posted and (now := time.monotonic()) >= due:
-                placed, due = posted, now + min(MOST_SECONDS_BETWEEN_PLACES, (now - started) / 100)
+                self._post(posted := self.steps, ended=False)
+            if self._post_place is not None and (now := time.monotonic()) >= due:
+                due = now + min(MOST_SECONDS_BETWEEN_PLACES, (now - started) / 100)
                 self._post_place()
 
     def close(self, ended: bool) -> None:
@@ -58,29 +65,35 @@ class Peers:
         self._stop.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
-        if ended:
-            self._post(ended=True)
-        else:
-            self._board.post(self._name, None)
+        self._post(self.steps if ended else 0, ended)
+
+    def _of_this_run(self, note: Any, lenient: bool) -> Any:
+        """What a rank's note says of this run. `lenient` also takes the end of an earlier attempt."""
+        runs = [run for run in (note, note and note["before"]) if run and run["epoch"] == self._run["epoch"]]
+        same = [run for run in runs if run["attempt"] == self._run["attempt"]]
+        return next(iter(same or [run for run in runs[:1] if lenient or not run["ended"]]), None)
 
     def any_has(self, step: int) -> bool:
         """Whether another rank has so many batches. It waits until one has, or all have ended."""
         self.close(ended=True)
-        previous: Any = None
+        previous, moved = None, time.monotonic()
         while self._most < step and self._running and not self._board.gone:
-            notes = dict(zip(self._running, self._board.read(self._name, self._running)))
-            self._most = max(self._most, *(note["steps"] if note else 0 for note in notes.values()))
-            self._running = [rank for rank, note in notes.items() if not (note and note["ended"])]
-            if notes != previous:
-                previous, moved = notes, time.monotonic()
-            begun = any(notes[rank] and notes[rank]["steps"] > min(SLACK, step - 2) for rank in self._running)
-            if time.monotonic() - moved > (self._patience if begun else PATIENCE_WITH_ABSENT):
+            posts = self._board.read(self._name, self._running)
+            if posts != previous:
+                previous, moved = posts, time.monotonic()
+            waited = time.monotonic() - moved
+            notes = [self._of_this_run(post, waited > PATIENCE_WITH_ABSENT) for post in posts]
+            self._most = max(self._most, *(note["steps"] if note else 0 for note in notes))
+            running = {rank: note for rank, note in zip(self._running, notes) if not (note and note["ended"])}
+            begun = any(note and note["steps"] > min(SLACK, step - 2) for note in running.values())
+            self._running = list(running)
+            if running and waited > (self._patience if begun else PATIENCE_WITH_ABSENT):
                 warnings.warn(
                     f"rank {self._running[0]} is not reading this dataset, so rank {self._board.rank} cannot keep step "
                     "with it. For a dataset that only some ranks read, pass split=False.",
                     stacklevel=2,
                 )
                 self._running = []
-            elif self._most < step and self._running:
+            elif running and self._most < step:
                 time.sleep(POLL_SECONDS)
         return self._most >= step

@@ -7,6 +7,7 @@ be some runs behind or ahead, so two runs conflict only if neither rank has ever
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from fastshard.ranks.board import Board
@@ -18,14 +19,15 @@ Run = dict[str, Any]
 
 
 class RankCheck:
-    """One run of the pipelines known as `name`. `reads_ahead` says that its items are not the trainer's steps."""
+    """One run of the pipelines known as `name`. `owner` stands for its dataset in this rank.
 
-    def __init__(self, board: Board, name: str, plan: dict[str, Any], reads_ahead: bool = False) -> None:
+    `reads_ahead` says that its items are not the trainer's steps.
+    """
+
+    def __init__(self, board: Board, name: str, plan: dict[str, Any], owner: int, reads_ahead: bool = False) -> None:
         self._board, self._name, self._reads_ahead = board, f"runs/{name}", reads_ahead
         self._run: Run = {"plan": json.loads(json.dumps(plan)), "batches": 0, "ended": False}
-        # The history is kept in the store, since torch's workers do not outlive an epoch.
-        (own,) = board.read(self._name, [board.rank], fresh=True)
-        self._runs = [*(own["runs"] if own else ()), self._run][-REMEMBERED:]
+        self._run.update(owner=owner, id=os.urandom(4).hex())
 
     def advance(self) -> None:
         batches = self._run["batches"] = self._run["batches"] + 1
@@ -38,14 +40,17 @@ class RankCheck:
 
     def _exchange(self) -> None:
         board, rank, peer = self._board, self._board.rank, (self._board.rank + 1) % self._board.world
-        board.post(self._name, {"runs": self._runs, "problem": None})
+        # The history is kept in the store, since other runs add to it, and torch's workers do not outlive an epoch.
+        (own,) = board.read(self._name, [rank], fresh=True)
+        runs = [*(run for run in (own["runs"] if own else ()) if run["id"] != self._run["id"]), self._run][-REMEMBERED:]
+        board.post(self._name, {"runs": runs, "problem": None})
         (theirs,) = board.read(self._name, [peer], fresh=True)
         if theirs is None:
             return
-        problem = self._conflict(self._runs, rank, theirs["runs"], peer)
-        problem = problem or self._conflict(theirs["runs"], peer, self._runs, rank) or theirs["problem"]
+        problem = self._conflict(runs, rank, theirs["runs"], peer)
+        problem = problem or self._conflict(theirs["runs"], peer, runs, rank) or theirs["problem"]
         if problem:
-            board.post(self._name, {"runs": self._runs, "problem": problem})
+            board.post(self._name, {"runs": runs, "problem": problem})
             raise RuntimeError(f"the ranks plan different epochs, so they would repeat and miss samples: {problem}")
 
     def _conflict(self, ours: list[Run], rank: int, theirs: list[Run], peer: int) -> str | None:
@@ -56,7 +61,9 @@ class RankCheck:
             left = max(run["batches"] for run in same)
             # Counts are posted at powers of two, so the peer may have had up to twice as many.
             went_on = mine["batches"] > (2 * left if self._reads_ahead else left + SLACK * (not mine["ended"]))
-            if any(run["ended"] for run in same) or not went_on or (self._reads_ahead and not mine["ended"]):
+            # Another dataset, such as the validation's, may run inside this one's loop.
+            gave_up = any(run["owner"] == other["owner"] for run in same) and not any(run["ended"] for run in same)
+            if not gave_up or not went_on or (self._reads_ahead and not mine["ended"]):
                 return None
             return (
                 f"rank {peer} left epoch {mine['plan']['epoch']} after {left} batches, and rank {rank} went on. "
@@ -71,7 +78,7 @@ class RankCheck:
         return (
             f"{name} is {mine['plan'].get(name)!r} on rank {rank} and {other['plan'].get(name)!r} on rank {peer}. Give "
             "every rank the same seed, the same shards in the same order, and the same epoch; or, if each rank has "
-            "shards of its own, pass nodesplitter=None."
+            "shards of its own, pass nodesplitter=None. Without seed=, all ranks must build the same datasets."
         )
 
 

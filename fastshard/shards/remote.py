@@ -22,6 +22,7 @@ from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRR
 from fastshard.shards.lone_members import are_whole
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
+from fastshard.storage.copies import fill_copy
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.retry import GaveUp
 from fastshard.storage.streams import is_remote, is_stream
@@ -150,15 +151,7 @@ def decompressed_copy(url: str, options: ReadOptions, stream: Any = None) -> IO[
 
 def _copy(url: str, options: ReadOptions, stream: Any, file: IO[bytes]) -> None:
     with as_shard_error(url), contextlib.closing(stream or options.store.open_shard(url)) as source:
-        while piece := source.read(_COPY_SIZE):
-            try:
-                file.write(piece)
-                file.flush()
-            except OSError as error:
-                raise OSError(
-                    f"its members must be grouped in a copy, for which {tempfile.gettempdir()} has no room "
-                    f"({error.strerror}). Point TMPDIR at a larger disk"
-                ) from None
+        fill_copy(file, source)
 
 
 def grouped_samples(url: str, options: ReadOptions, stream: Any = None) -> Items:

@@ -19,6 +19,7 @@ from fastshard.shards.unclosed import Claim
 from fastshard.storage.closing import ClosesOrAborts
 from fastshard.storage.streams import is_remote
 from fastshard.tar._header import HeaderWriter
+from fastshard.tar.ending import ending
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -27,9 +28,6 @@ Target = str | os.PathLike[str] | IO[bytes]
 
 # 2000-01-01. Fixed, so that repeat runs give the same bytes; not 0, which makes GNU tar warn on extracting.
 _DEFAULT_MTIME = 946_684_800
-_END_MARKER = 1024
-# tar pads an archive to whole records of this size.
-_RECORD = 10_240
 
 
 class _Closing(ClosesOrAborts):
@@ -134,7 +132,7 @@ class TarWriter(_Closing):
         """Ends the archive and gives the file its name."""
         if self.closed and not self._failed:
             return
-        self._put([bytes(_END_MARKER + -(self._offset + _END_MARKER) % _RECORD)], None)
+        self._put([ending(self._offset)], None)
         self._claim.release()
         if self._destination is not None:
             self._destination.write_index()

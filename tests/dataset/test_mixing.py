@@ -62,3 +62,19 @@ def test_map_style_and_tiny_parts_are_split_over_workers(shards, tmp_path):
 def test_a_mixture_takes_its_rank_from_its_datasets(shards):
     parts = [WebDataset(shards[:2], shardshuffle=True, seed=0, rank=rank, world_size=2) for rank in (0, 1)]
     assert sorted(int(sample["cls"]) for part in parts for sample in fastshard.mix([part])) == list(range(80))
+
+
+def test_a_filtering_part_goes_on_although_buckets_dropped_old_samples(tmp_path):
+    (url,) = make_shards(tmp_path, [400])
+    evens = WebDataset(url).decode().to_tuple("cls").select(lambda s: s[0] % 2 == 0)
+    loader = DataLoader(fastshard.mix([evens], epoch_size=50).bucketed(7, lambda s: s[0] == 4, partial=False), None)
+    assert [torch.cat([batch for (batch,) in loader]).min() for _ in range(3)] == [0, 100, 200]
+
+
+@pytest.mark.filterwarnings("ignore:.*in this epoch of")
+def test_a_stopping_handler_in_a_filtering_part_ends_the_epoch(shards):
+    samples = WebDataset(shards).decode().to_tuple("cls")
+    part = samples.map(lambda s: (1 // (s[0] != 50) * s[0],), handler=fastshard.ignore_and_stop).select(
+        lambda s: s[0] % 2
+    )
+    assert torch.cat([batch for (batch,) in DataLoader(fastshard.mix([part]), 8)]).tolist() == list(range(1, 50, 2))

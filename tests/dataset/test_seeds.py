@@ -41,6 +41,7 @@ def test_in_a_group_ranks_take_the_first_ones_seed(shards):
             torch.manual_seed(base + rank)
             if rank == 0:
                 len(numbers(shards))  # a dataset that only one rank builds, and never reads
+                next(iter(fs.WebDataset(shards, split=False)))  # and a preview
             return flat(in_lockstep(fs.DataLoader(numbers(shards), 17)))
 
         torch.manual_seed(7 + rank)

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 from shardlib import make_shards
 
@@ -177,3 +178,57 @@ def test_len_answers_only_where_it_is_certain(shards):
         with pytest.raises(TypeError, match="with_length"):
             len(fs.DataLoader(dataset, 5))
         assert len(fs.DataLoader(dataset.with_length(20), 5)) == 4
+
+
+def test_set_epoch_after_a_state_from_the_last_batch_goes_on_behind_a_filter(shards):
+    loader = LOADERS["with_epoch"](shards)
+    steps(itertools.islice(loader, len(loader)))
+    again = resumed(LOADERS["with_epoch"](shards), loader.state_dict())
+    again.dataset.set_epoch(1)
+    assert steps(again) == steps(loader)
+
+
+@pytest.mark.parametrize("stage", [lambda loader: loader, lambda loader: loader.select(lambda s: s[0] % 4)])
+def test_short_epochs_after_a_loader_resume_at_every_cut(tmp_path, stage):
+    urls = make_shards(tmp_path, [20, 17])
+
+    def make():
+        return stage(fs.WebLoader(numbers(urls), 4).unbatched()).shuffle(5).batched(8).with_epoch(7)
+
+    loader, epochs, states = make(), [[], [], []], []
+    for number, epoch in enumerate(epochs):
+        for batch in loader:
+            epoch += steps([batch])
+            states.append((number, len(epoch), loader.state_dict()))
+    for number, cut, state in states[:14]:
+        again = resumed(make(), state)
+        assert (steps(again), steps(again)) == (epochs[number][cut:], epochs[number + 1])
+
+
+def test_a_rebuilt_loader_goes_on_where_set_epoch_says(shards):
+    def epoch(number):
+        (loader := fs.WebLoader(numbers(shards), 5).unbatched().shuffle(9).batched(10).with_epoch(4)).set_epoch(number)
+        return flat(loader)
+
+    assert len({label for number in range(5) for label in epoch(number)}) == 200
+
+
+def test_stages_after_a_loader_leave_its_sampler_new_seeds():
+    loader = fs.WebLoader(torch.utils.data.TensorDataset(torch.arange(30)), 30, True).map(tuple)
+    assert steps(loader) != steps(loader)
+
+
+def test_a_wrapper_that_draws_replays_the_same_draws(shards):
+    def make():
+        return fs.DataLoader(fs.RandomMix([numbers(shards[:3]), numbers(shards[3:])], longest=True), 8)
+
+    steps(loader := make())
+    steps(itertools.islice(rest := iter(loader), 9))
+    with pytest.warns(UserWarning, match="resuming by replay"):
+        assert steps(resumed(make(), loader.state_dict())) == steps(rest)
+
+
+def test_the_state_of_short_epochs_does_not_grow(tmp_path):
+    loader = fs.DataLoader(numbers(make_shards(tmp_path, [1, 2, 3]), resampled=True).with_epoch(600), 100)
+    sizes = [len(steps(loader) and loader.state_dict()["details"]) for _ in range(12)]
+    assert sizes[-1] < 2 * sizes[1]

@@ -1,5 +1,6 @@
 """Ranks of a real process group whose lengths depend on the data, or that are not all there."""
 
+import itertools
 import os
 import threading
 import time
@@ -91,7 +92,7 @@ def test_a_rank_that_iterates_alone_does_not_hang(shards, monkeypatch):
     assert on_ranks(work) == [0, 0]
 
 
-def test_a_slower_rank_outlives_the_store(shards):
+def test_a_slower_rank_outlives_the_store(shards, capfd):
     def work(rank):
         loader, first = fs.DataLoader(numbers(shards).map(tuple), 2), from_rank_0(os.getpid())
         batches = iter(loader)
@@ -105,6 +106,7 @@ def test_a_slower_rank_outlives_the_store(shards):
 
     if os.path.exists("/proc"):
         assert on_ranks(work) == [51, 51]
+        assert "c10d" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("kind", [fs.DataLoader, torch.utils.data.DataLoader])
@@ -144,17 +146,20 @@ def test_notes_of_an_earlier_membership_are_not_believed(shards):
     assert all(on_ranks(work))
 
 
-def test_another_ranks_state_seeks_by_what_this_one_posted(tmp_path):
+@pytest.mark.parametrize("length", [lambda dataset: dataset, lambda dataset: dataset.with_epoch(1000)])
+def test_another_ranks_state_seeks_by_what_this_one_posted(tmp_path, length):
     urls, loaded = make_shards(tmp_path, [1500] * 2), []
 
     def work(rank):
-        def loader():
-            return fs.DataLoader(numbers(urls).select(lambda s: loaded.append(s) or s[0] % 3), 10)
+        def loader(training=True):
+            dataset = numbers(urls).select(lambda s: loaded.append(s) or (s[0] % 3 > 0) == training).map(tuple)
+            return fs.DataLoader(length(dataset), 10)
 
         whole, first = [], loader()
         for batch in in_lockstep(first):
             whole += steps([batch])
             if len(whole) == 90:
+                steps(in_lockstep(loader(training=False)))  # a validation, over the same shards and with the same seed
                 time.sleep(0.3)  # places are posted from a thread
                 dist.barrier()
                 state = from_rank_0(first.state_dict())
@@ -163,5 +168,46 @@ def test_another_ranks_state_seeks_by_what_this_one_posted(tmp_path):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "resuming by replay")
             return steps(in_lockstep(again)) == whole[90:] and len(loaded) < 750
+
+    assert all(on_ranks(work))
+
+
+def test_the_end_of_an_earlier_run_of_the_epoch_is_not_believed(shards):
+    def work(rank):
+        lengths = []
+        for least in (150, 20):
+            time.sleep(0.3 * rank)
+            dataset = numbers(shards, shardshuffle=False).select(lambda s, least=least: s[0] > least)
+            lengths.append(len(steps(fs.DataLoader(dataset, 4))))
+        dist.barrier()
+        return lengths
+
+    first, second = on_ranks(work)
+    assert first == second
+
+
+class BySeed(torch.utils.data.IterableDataset):
+    """Draws from its worker's seed, as open_clip's resampling does."""
+
+    def __iter__(self):
+        return iter([(torch.utils.data.get_worker_info().seed % 1000 + step,) for step in range(6)])
+
+
+def test_each_rank_resumes_with_its_own_seeds_and_wraps(shards):
+    makes = [
+        lambda: fs.DataLoader(BySeed(), num_workers=1),
+        lambda: fs.WebLoader(numbers(shards).select(wanted), 4).with_epoch(20),
+    ]
+
+    def work(rank):
+        warnings.simplefilter("ignore")
+        for make, cut in zip(makes, (3, 15)):
+            torch.manual_seed(rank)
+            rest = in_lockstep(loader := make())
+            steps(itertools.islice(rest, cut))
+            time.sleep(0.2)
+            (again := make()).load_state_dict(from_rank_0(loader.state_dict()))
+            assert steps(rest) == steps(in_lockstep(again))
+        return True
 
     assert all(on_ranks(work))

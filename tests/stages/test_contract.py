@@ -73,3 +73,9 @@ def test_samples_that_only_collation_makes_picklable_are_not_lost(shards):
 def test_the_info_stage_prints_no_password(capsys):
     list(fs.info(width=99)([{"__url__": "https://me:hunter2@example.org/a.tar"}]))
     assert "__url__ 'https://example.org/a.tar'" in capsys.readouterr().err
+
+
+def test_where_those_would_be_dropped_it_raises(shards):
+    dataset = numbers(shards).map(lambda s: (s[0], threading.Lock()) if s[0] % 3 else None)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        list(fs.DataLoader(dataset, 8, num_workers=1, drop_last=True, collate_fn=len))
