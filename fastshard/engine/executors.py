@@ -42,9 +42,6 @@ class Executor(Protocol):
 
     def first_done(self, tickets: Sequence[Ticket]) -> Ticket: ...
 
-    def peek(self, ticket: Ticket) -> list[Any]:
-        """The task's items if they have arrived."""
-
     def free(self, address: Any) -> None:
         """Gives up a parcel."""
 
@@ -78,9 +75,6 @@ class LocalExecutor:
 
     def first_done(self, tickets: Sequence[Ticket]) -> Ticket:
         return tickets[0]
-
-    def peek(self, ticket: Ticket) -> list[Any]:
-        return []
 
     def free(self, address: Any) -> None:
         pass
@@ -127,16 +121,6 @@ class PoolExecutor:
     def first_done(self, tickets: Sequence[Ticket]) -> Ticket:
         done = next((ticket for ticket in tickets if ticket.reply is not None), None)
         return done or self._receive([ticket.worker for ticket in tickets])
-
-    def peek(self, ticket: Ticket) -> list[Any]:
-        # Whatever goes wrong here is raised when that task is due.
-        with contextlib.suppress(Exception):
-            reply = ticket.reply
-            if reply is None and self._awaited[ticket.worker][0] is ticket:
-                reply = self._pool.peek(ticket.worker)
-            if reply is not None:
-                return reply.items()
-        return []
 
     def free(self, address: Address) -> None:
         self._freed[address.worker].append(address)

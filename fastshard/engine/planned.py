@@ -192,57 +192,42 @@ class _Chunks:
                 return
 
 
-class PlannedEpoch:
-    """The deliveries from `start` on. `prefetch` is the tasks for each worker, or 0 without workers."""
-
-    def __init__(
-        self,
-        chunking: Chunking,
-        start: Mark,
-        notes: Notes,
-        walk: Walker,
-        spool: Spool | None,
-        executor: Executor,
-        prefetch: int,
-        count: Callable[..., None],
-    ) -> None:
-        depth = max(1, prefetch * executor.size)
-        if prefetch and (chunking.is_large or chunking.widening > 1):
-            depth = min(depth, executor.size + 1 if chunking.is_large else 2 * executor.size)
-
-        def window(entries: Iterator[Entry], eager: bool, watch: _Watch) -> Window:
-            return Window(entries, executor, depth, eager and prefetch > 0, watch.observe)
-
-        watch, levels = _Watch(len(chunking.levels) - 1, count), chunking.levels
-        cursor, starts = start.cursor, list[Pooled]()
-        for _ in levels:
-            starts.insert(0, cursor if isinstance(cursor, Pooled) else Pooled(cursor))
-            cursor = starts[0].upstream
-        chunks = _Chunks(chunking, notes, walk, spool, window)
-        entries = chunks.entries(cursor, watch)
-        self._windows = []
-        for index, (level, pooled) in enumerate(zip(levels, starts)):
-            regrouper = Regrouper(
-                index, level, pooled, entries, functools.partial(window, eager=not index, watch=watch)
-            )
-            entries = regrouper.entries()
-            self._windows.append(regrouper.window)
-        self._windows.append(window(entries, not levels, watch))
-        self._windows[0].top_up()
-        self._ready: list[Any] = []
-        self.deliveries = _deliveries(self._windows[-1], self._ready, start, chunking, chunks)
-
-    def upcoming(self) -> list[Any]:
-        """The next item, in a list, if it has already arrived."""
-        if self._ready:
-            return self._ready[-1:]
-        waiting = (window.upcoming() for window in reversed(self._windows))
-        return next((items for items in waiting if items is not None), [])[:1]
-
-
-def _deliveries(
-    window: Window, ready: list[Any], start: Mark, chunking: Chunking, chunks: _Chunks
+def planned_epoch(
+    chunking: Chunking,
+    start: Mark,
+    notes: Notes,
+    walk: Walker,
+    spool: Spool | None,
+    executor: Executor,
+    prefetch: int,
+    count: Callable[..., None],
 ) -> Iterator[Delivery]:
+    """The deliveries from `start` on. The first tasks, `prefetch` for each worker, are started at once."""
+    depth = max(1, prefetch * executor.size)
+    if prefetch and (chunking.is_large or chunking.widening > 1):
+        depth = min(depth, executor.size + 1 if chunking.is_large else 2 * executor.size)
+
+    def window(entries: Iterator[Entry], eager: bool, watch: _Watch) -> Window:
+        return Window(entries, executor, depth, eager and prefetch > 0, watch.observe)
+
+    watch, levels = _Watch(len(chunking.levels) - 1, count), chunking.levels
+    cursor, starts = start.cursor, list[Pooled]()
+    for _ in levels:
+        starts.insert(0, cursor if isinstance(cursor, Pooled) else Pooled(cursor))
+        cursor = starts[0].upstream
+    chunks = _Chunks(chunking, notes, walk, spool, window)
+    entries = chunks.entries(cursor, watch)
+    windows = []
+    for index, (level, pooled) in enumerate(zip(levels, starts)):
+        regrouper = Regrouper(index, level, pooled, entries, functools.partial(window, eager=not index, watch=watch))
+        entries = regrouper.entries()
+        windows.append(regrouper.window)
+    windows.append(window(entries, not levels, watch))
+    windows[0].top_up()
+    return _deliveries(windows[-1], start, chunking, chunks)
+
+
+def _deliveries(window: Window, start: Mark, chunking: Chunking, chunks: _Chunks) -> Iterator[Delivery]:
     batches, before, skip = start
     limit, is_first_level = chunking.steps, not chunking.levels
     while (limit is None or batches < limit) and (taken := window.pop()) is not None:
@@ -254,7 +239,7 @@ def _deliveries(
         if is_first_level and not report.ended:
             window.top_up()
         after, passed = entry.after, min(skip, len(items))
-        ready[:], skip = reversed(items[passed:]), skip - passed
+        ready, skip = items[passed:][::-1], skip - passed
         del taken, entry, outcome, items  # whoever drops a batch frees its memory at once
         for number, (keys, samples) in enumerate(report.labels[passed:], passed + 1):
             if batches == limit:

@@ -128,13 +128,6 @@ class Window:
                 self._collect(ticket)
                 self._queue[place] = entry, self._submit(entry)
 
-    def upcoming(self) -> list[Any] | None:
-        """The next entry's items if they have arrived; None if no entry is waiting."""
-        if not self._queue:
-            return None
-        entry, ticket = self._queue[0]
-        return self._executor.peek(ticket) if ticket else entry.outcome.items if entry.outcome else []
-
 
 class _Piece(NamedTuple):
     """What is left of a parcel. `before` is the cursor from which its outcome comes next."""

@@ -102,10 +102,6 @@ class Dispatcher:
         self._batches += 1
         return Mark(self._batches, self._states)
 
-    def upcoming(self) -> list[Any]:
-        """The next item, in a list, if it has already arrived."""
-        return self._executor.peek(self._awaited[0])[:1] if self._awaited else []
-
 
 class SampledHere:
     """A map-style dataset without workers, by the shortest way."""

@@ -74,7 +74,7 @@ def evened(steps: Iterator[Step], board: Board) -> Iterator[Step]:
     spare = copy.deepcopy(first) or [None]  # type: ignore[list-item]
     if len(having) < len(starts):
         dist.broadcast_object_list(spare, having[0])
-    peers = Peers(board, starts[0][1], 0)
+    peers = Peers(board, starts[0][1], "", 0)
 
     def padding() -> Iterator[Step]:
         return (copy.deepcopy(spare[0])._replace(real=0) for _ in itertools.count())

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fastshard.datasets.pipeline import DataPipeline
 from fastshard.engine.executors import Executor, PoolExecutor
 from fastshard.engine.messages import Delivery
-from fastshard.engine.planned import PlannedEpoch
+from fastshard.engine.planned import planned_epoch
 from fastshard.engine.stream_reader import StreamReader, walker_here
 from fastshard.loader import indices
 from fastshard.loader.dispatcher import Dispatcher, SampledHere
@@ -86,7 +86,6 @@ def as_padding(rounds: Iterator[Iterator[Delivery]], stats: Stats) -> Iterator[D
 
 class Started(NamedTuple):
     deliveries: Iterator[Delivery]
-    upcoming: Callable[[], list[Any]] = list  # the next item, in a list, if it has arrived
     peers: Peers | None = None
     post_place: PlacePoster | None = None
     steps: int | None = None  # if all ranks know them
@@ -142,7 +141,7 @@ class Starter:
             rounds = (self._iterable(run, begin._replace(padding=number)).deliveries for number in itertools.count(1))
             padding = functools.partial(as_padding, rounds, run.stats)
             deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost, padding, quiet=plan is None)
-        return Started(replayed(deliveries, run, done), started.upcoming, peers, poster, steps and steps.common)
+        return Started(replayed(deliveries, run, done), peers, poster, steps and steps.common)
 
     def _steps(self, run: Run) -> Steps | None:
         work, plan = self.work, self.work.plan
@@ -189,7 +188,7 @@ class Starter:
     def _dispatched(self, run: Run, executor: Executor, tasks: Iterator[Any], start: Mark | None) -> Started:
         options = self.prefetch, self.in_order, self.work.batching
         dispatcher = Dispatcher(executor, tasks, *options, run.stats.add_losses, start)
-        return Started(dispatcher, dispatcher.upcoming)
+        return Started(dispatcher)
 
     def _iterable(self, run: Run, begin: Begin) -> Started:
         work, plan = self.work, self.work.plan
@@ -236,5 +235,4 @@ class Starter:
         spool = self.streams.spool if self.streams else Spool() if self.is_streamed else None
         executor = self._executor(run, lambda worker: begin, spool)
         walk = self.streams.walker() if self.streams else walker_here(spool)
-        epoch = PlannedEpoch(chunking, start, notes, walk, spool, executor, self.prefetch, count)
-        return Started(epoch.deliveries, epoch.upcoming)
+        return Started(planned_epoch(chunking, start, notes, walk, spool, executor, self.prefetch, count))

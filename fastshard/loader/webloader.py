@@ -134,7 +134,7 @@ class WebLoader(DataPipeline, FluidInterface):
             tracker.evens, tracker.aside = True, None
 
     def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, bool]:
-        """What the ranks' steps must come to, the batch of each pass to halve, and whether ranks must ask each other."""
+        """What the ranks' steps must come to, the batch of each pass to halve, and whether ranks must confer."""
         inner = self._loader.checkpointer()
         if (source := inner.work.plan) is None or plan.passes is None or plan.limit is not None or not source.evens:
             return None, None, False

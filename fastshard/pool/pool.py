@@ -160,12 +160,6 @@ class Pool:
             while worker.owed:
                 self.receive((worker.index,), timeout)
 
-    def peek(self, index: int) -> Reply | None:
-        """The worker's next reply, if it has arrived."""
-        self._pump(0)
-        replies = self._workers[index].replies
-        return replies[0] if replies else None
-
     def receive(self, candidates: Sequence[int], timeout: float) -> tuple[int, Reply]:
         """The next reply of the first of `candidates` that has one. A `timeout` of 0 waits for ever."""
         if self._broken is not None:
