@@ -62,7 +62,7 @@ def through_lightning(model: Model, loader: fastshard.DataLoader) -> None:
 def rate(way: Callable, shards: list[str], workers: int) -> float:
     samples = fastshard.WebDataset(shards, shardshuffle=True, seed=0).shuffle(1000).decode("pil")
     dataset = samples.rename(jpg="jpg", keep=False).map_dict(jpg=AUGMENT).map(lambda sample: {"jpg": sample["jpg"]})
-    way(model := Model(), fastshard.DataLoader(dataset, BATCH, num_workers=workers))
+    way(model := Model(), fastshard.DataLoader(dataset.with_length(samples.num_samples), BATCH, num_workers=workers))
     times = model.times[2:-2]  # reading ahead shifts the first and the last
     return BATCH * (len(times) - 1) / (times[-1] - times[0])
 
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.trainers", description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("build/benchmark-trainers"))
     parser.add_argument("--images", type=Path, help="a folder of JPEGs to use in place of generated ones")
-    for name, default in {"samples": 4096, "workers": 2, "rounds": 5}.items():
+    for name, default in {"samples": 2048, "copies": 5, "workers": 2, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -79,7 +79,7 @@ def main() -> None:
     torch.set_num_threads(1)
     folder = Store(args.data, args.images).prepare(Corpus("originals"), args.samples)
     shards, ways = (
-        sorted(map(str, folder.glob("*.tar"))),
+        sorted(map(str, folder.glob("*.tar"))) * args.copies,
         [alone, through_accelerate, through_transformers, through_lightning],
     )
     rate(alone, shards, args.workers)  # fills the caches
