@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import io
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fastshard.vision.fetch import active_fetch, recorded
@@ -58,7 +60,7 @@ def image_loads(spec: str, data: bytes) -> Any:
         return _native_pixels(data)
     if (fetch := active_fetch.get()) is not None:
         fetch.idle = 0
-    if fetch is None or mode != "rgb" or (image := _deferred(data)) is None:
+    if fetch is None or mode != "rgb" or type(data) is not bytes or (image := _deferring_decoder()(data)) is None:
         image = _decoded(data, mode.upper())
     if container == "pil":
         return image
@@ -79,10 +81,11 @@ def image_loads(spec: str, data: bytes) -> Any:
     return torch.from_numpy(pixels)
 
 
-def _deferred(data: bytes) -> Image | None:
+@functools.cache  # an import statement costs time at each call
+def _deferring_decoder() -> Callable[[bytes], Image | None]:
     from fastshard.vision.opening import decode_later
 
-    return decode_later(data) if type(data) is bytes else None
+    return decode_later
 
 
 @recorded("Pillow: decode the file")
