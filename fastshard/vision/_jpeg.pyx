@@ -62,11 +62,6 @@ cdef class JpegSource(Source):
         PyBuffer_Release(&self.data)
 
     @property
-    def has_metadata(self):
-        """Whether the file has a segment of the kinds that hold Exif, XMP and colour profiles."""
-        return self.decoder.marker_list != NULL
-
-    @property
     def used_libjpeg(self):
         """Whether libjpeg has decoded any of the rows."""
         return self.libjpeg_reads
@@ -88,8 +83,6 @@ cdef class JpegSource(Source):
             return False
         libjpeg.jpeg_create_decompress(decoder)
         libjpeg.jpeg_mem_src(decoder, <const unsigned char*>self.data.buf, self.data.len)
-        libjpeg.jpeg_save_markers(decoder, libjpeg.JPEG_APP0 + 1, 1)
-        libjpeg.jpeg_save_markers(decoder, libjpeg.JPEG_APP0 + 2, 1)
         if libjpeg.jpeg_read_header(decoder, True) != libjpeg.JPEG_HEADER_OK:
             return False
         decoder.out_color_space = libjpeg.JCS_EXT_RGBX

@@ -15,7 +15,6 @@ cdef extern from *:
         JPEG_HEADER_OK
         JPEG_RST0
         JPEG_EOI
-        JPEG_APP0
     ctypedef enum J_COLOR_SPACE:
         JCS_YCbCr
         JCS_EXT_RGBX
@@ -61,7 +60,6 @@ cdef extern from *:
         bint progressive_mode
         bint arith_code
         int (*coef_bits)[64]
-        void* marker_list
         int unread_marker
         J_COLOR_SPACE jpeg_color_space
         JQUANT_TBL* quant_tbl_ptrs[4]
@@ -77,7 +75,6 @@ cdef extern from *:
     void jpeg_create_decompress(jpeg_decompress_struct*) noexcept nogil
     void jpeg_destroy_decompress(jpeg_decompress_struct*) noexcept nogil
     void jpeg_mem_src(jpeg_decompress_struct*, const unsigned char*, unsigned long) noexcept nogil
-    void jpeg_save_markers(jpeg_decompress_struct*, int, unsigned int) noexcept nogil
     int jpeg_read_header(jpeg_decompress_struct*, bint) noexcept nogil
     bint jpeg_start_decompress(jpeg_decompress_struct*) noexcept nogil
     void jpeg_crop_scanline(jpeg_decompress_struct*, JDIMENSION*, JDIMENSION*) noexcept nogil
