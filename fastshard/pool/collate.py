@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from fastshard.pool import arena
-from fastshard.pool.rows import stacked_in_place
+from fastshard.pool.rows import stacked_results
 from fastshard.torch_private import collate as stock
 
 _STOCK_FUNCTIONS = {
@@ -24,16 +25,19 @@ _UNCONVERTED = frozenset({torch.Tensor, str, bytes, int, float, bool, type(None)
 
 
 def stack_tensors(
-    tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None, promote: bool = False
+    tensors: Sequence[torch.Tensor], *, collate_fn_map: Any = None, promote: bool = False, in_place: bool = False
 ) -> torch.Tensor:
-    """Stacks as torch's `collate_tensor_fn` does, or with `promote` as `torch.stack` does."""
+    """Stacks as torch's `collate_tensor_fn` does, or with `promote` as `torch.stack` does.
+
+    With `in_place` the batch may share memory with the tensors, so the caller must not be code of the user's.
+    """
     first = tensors[0]
     if first.layout is not torch.strided or first.is_nested:
         return stock.collate_tensor_fn(tensors)
     if not first.is_cpu or first.is_quantized or first.requires_grad:
         return torch.stack(tuple(tensors))
     with torch._C.DisableTorchFunctionSubclass():
-        if (batch := stacked_in_place(tensors)) is not None:
+        if (batch := stacked_results(tensors, in_place)) is not None:
             return batch
     dtype = first.dtype
     # torch's workers stack into the first dtype, contiguously; its main process promotes and keeps the layout.
@@ -44,6 +48,9 @@ def stack_tensors(
     ):
         return torch.stack(tuple(tensors))
     return torch.stack(tuple(tensors), out=arena.empty_tensor((len(tensors), *first.shape), dtype))
+
+
+_stack_in_place = functools.partial(stack_tensors, in_place=True)
 
 
 def stack_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -65,7 +72,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     first = batch[0]
     kind = type(first)
     if kind is torch.Tensor:
-        return stack_tensors(batch)
+        return stack_tensors(batch, in_place=True)
     if kind is tuple or kind is list:
         if len(set(map(len, batch))) == 1:
             return [default_collate(column) for column in zip(*batch)]
@@ -78,7 +85,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return batch
     elif kind is np.ndarray and first.dtype.kind in "biufc" and (array := stack_arrays(batch)) is not None:
         return arena.tensor_over(array)
-    return stock.collate(batch, collate_fn_map={**stock.default_collate_fn_map, torch.Tensor: stack_tensors})
+    return stock.collate(batch, collate_fn_map={**stock.default_collate_fn_map, torch.Tensor: _stack_in_place})
 
 
 def default_convert(item: Any) -> Any:

@@ -147,11 +147,11 @@ class Rows:
 
     def __init__(self) -> None:
         self._by_layout: dict[Layout, _Results] = {}
-        # A worker never asks, since sending a batch copies it if its rows are in use.
+        # A worker need not ask before it sends a batch, since that copies it if its rows are in use.
         self._stacked: deque[_Stacked] = deque(maxlen=MOST_LAYOUTS)
 
     def separate(self) -> None:
-        """Moves the samples that are still held out of the batches that are about to be delivered."""
+        """Moves the samples that are still held out of the batches that the program is about to see."""
         while self._stacked:
             reference, loans = self._stacked.pop()
             for storage, sample in loans if (batch := reference()) is not None else ():
@@ -177,14 +177,19 @@ class Rows:
         return tensor, block is not None
 
 
-def stacked_in_place(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """The batch whose rows these tensors already are, if there is one. Learns from them either way."""
+def stacked_results(tensors: Sequence[torch.Tensor], in_place: bool) -> torch.Tensor | None:
+    """A batch of the kernels' results, or None if it is to be stacked as any other.
+
+    With `in_place` it is the batch whose rows they already are, if there is one, and later results are placed by it.
+    """
     if tensors[0].nbytes < SMALLEST_ROW and tensors[0].is_contiguous():
         return None
     if not any(_TAG in _attributes(tensor) for tensor in tensors[:8]):
         return None
     origins = {place: origin for place, tensor in enumerate(tensors) if (origin := _attributes(tensor).get(_TAG))}
     results = next(iter(origins.values())).results
+    if not in_place:
+        return _stacked_channels_last(tensors) if results.layout[2] else None
     block = next((origin.block for origin in origins.values() if origin.block is not None), None)
     numbers = {place: origin.number for place, origin in origins.items() if origin.results is results}
     results.note_batch(numbers, {place: tensors[place].untyped_storage() for place in numbers}, len(tensors))

@@ -16,11 +16,12 @@ from fastshard.pool.collate import default_collate, faster, stack_arrays, stack_
 from fastshard.stages._loops import gather
 from fastshard.stages.stage import BuiltIn
 from fastshard.stages.trace import current_trace
+from fastshard.vision.fetch import active_fetch
 
 MAX_BUCKETS = 1000  # each holds up to a batch of samples
 
 
-def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool) -> Any:
+def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool, in_place: bool) -> Any:
     first = values[0]
     if isinstance(first, (int, float)) and combine_scalars:
         return np.array(values)
@@ -33,13 +34,17 @@ def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool
             "Resize them, or pass batched() a collation_fn that pads."
         )
     if isinstance(first, torch.Tensor):
-        return stack_tensors(values, promote=True)
+        return stack_tensors(values, promote=True, in_place=in_place)
     stacked = stack_arrays(values)
     return np.array(values) if stacked is None else stacked
 
 
 def default_collation_fn(samples: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
     """Collates tuples or dicts by field: numbers and arrays to arrays, tensors to tensors, the rest to lists."""
+    return _by_field(samples, lambda values: _combine(values, combine_tensors, combine_scalars, in_place=False))
+
+
+def _by_field(samples: Sequence[Any], combine: Callable[[Sequence[Any]], Any]) -> Any:
     first = samples[0]
     if isinstance(first, dict):
         for sample in samples:
@@ -48,12 +53,12 @@ def default_collation_fn(samples: Sequence[Any], combine_tensors: bool = True, c
                     f"cannot batch samples with different fields: {first.get('__key__')!r} has {list(first)} and "
                     f"{sample.get('__key__')!r} has {list(sample)}. Pick the fields first, with to_tuple() or rename()."
                 )
-        return {key: _combine([sample[key] for sample in samples], combine_tensors, combine_scalars) for key in first}
+        return {key: combine([sample[key] for sample in samples]) for key in first}
     if not isinstance(first, (tuple, list)):
-        return _combine(samples, combine_tensors, combine_scalars)
+        return combine(samples)
     if len(lengths := set(map(len, samples))) > 1:
         raise ValueError(f"cannot batch tuples of different lengths {sorted(lengths)}")
-    return tuple([_combine(column, combine_tensors, combine_scalars) for column in zip(*samples)])
+    return tuple([combine(column) for column in zip(*samples)])
 
 
 class Batched(BuiltIn):
@@ -87,7 +92,20 @@ class Batched(BuiltIn):
         return stage
 
     def collate(self, samples: list[Any]) -> Any:
-        return samples if self.collation_fn is None else faster(self.collation_fn)(samples)
+        """Takes the list over, and may empty it."""
+        if self.collation_fn is None:
+            return samples
+        if self.collation_fn is default_collation_fn:
+            batch = _by_field(samples, lambda values: _combine(values, True, True, in_place=True))
+        elif (collate := faster(self.collation_fn)) is default_collate:
+            batch = collate(samples)
+        else:
+            return collate(samples)
+        # The next stage may change the batch, which must not reach a sample that the program has kept.
+        samples.clear()
+        if (fetch := active_fetch.get()) is not None and fetch.rows is not None:
+            fetch.rows.separate()
+        return batch
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         trace, source, size = current_trace(), iter(source), self.batchsize

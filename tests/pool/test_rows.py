@@ -7,9 +7,10 @@ import torch
 from torchvision.transforms import functional as F
 from vision_reference import picture
 
-from fastshard import DataLoader
+from fastshard import DataLoader, DataPipeline
 from fastshard.pool.collate import default_collate
 from fastshard.pool.rows import Rows
+from fastshard.stages.batches import Batched, default_collation_fn
 
 LAYOUT = (3, 64, 64), torch.float32, False
 
@@ -96,3 +97,31 @@ def test_nor_does_changing_it_in_collate_fn(keep):
         return images.zero_(), are_intact
 
     assert all(are_intact.all() for _, are_intact in DataLoader(Keeping(keep), 4, num_workers=1, collate_fn=collate))
+
+
+@pytest.mark.parametrize("stock", [torch.utils.data.default_collate, default_collation_fn])
+def test_a_collate_fn_that_mixes_into_its_batch_reads_unchanged_samples(stock):
+    def mix(samples):
+        images = stock(samples)[0]
+        for row, (other, _) in zip(images, reversed(samples)):
+            row += other
+        return images
+
+    originals = torch.stack([F.to_tensor(picture(64, 64, seed)) for seed in range(4)])
+    for images in DataLoader(Keeping("the last"), 4, num_workers=1, collate_fn=mix, timeout=60):
+        assert torch.equal(images, originals + originals.flip(0))
+
+
+@pytest.mark.parametrize("stock", [torch.utils.data.default_collate, default_collation_fn])
+def test_a_stage_that_changes_batches_does_not_reach_a_kept_sample(stock):
+    kept = []
+
+    def samples():
+        for index in range(24):
+            image = F.to_tensor(picture(64, 64, index % 4))
+            if index == 13:
+                kept.append(image)
+            yield (image,)
+
+    assert len(list(DataPipeline(samples, Batched(4, stock), lambda batches: (b[0].zero_() for b in batches)))) == 6
+    assert torch.equal(kept[0], F.to_tensor(picture(64, 64, 1)))
