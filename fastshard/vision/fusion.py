@@ -185,7 +185,7 @@ def fuse_transform(transform: Any) -> FusedTransform | None:
     return fused if fused._fuses_anything() else None
 
 
-def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any) -> Any:
+def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any, **named: Any) -> Any:
     """Stands in for torchvision's `Compose`, whose own method is `original`."""
     fused = _composes.get(id(compose))
     if fused is None:
@@ -195,8 +195,8 @@ def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any) -> An
     elif fused._snapshot.is_stale():
         fused._read_transform()
     # A subclass, or a Compose with a hook, is its own only step.
-    if not inputs or not fused._steps or fused._steps[0] is compose or not _has_usual_defaults():
-        return original(compose, *inputs)
+    if named or not inputs or not fused._steps or fused._steps[0] is compose or not _has_usual_defaults():
+        return original(compose, *inputs, **named)
     if len(inputs) == 1:
         return fused._resume(0, inputs[0])
     return fused._with_targets(inputs) if fused._takes_several else original(compose, *inputs)

@@ -20,6 +20,7 @@ import PIL.Image
 from fastshard.pool.rows import Rows
 from fastshard.vision import functional, fusion, opening
 from fastshard.vision.fetch import Fetch, active_fetch
+from fastshard.vision.steps import comes_from
 
 MOST_IDLE_FETCHES = 64
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -77,8 +78,7 @@ def _gated(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callab
 
 def _is_stock(function: Any) -> bool:
     """Whether nobody else has replaced it, with something that may give other results."""
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return module.startswith(("PIL.", "torchvision."))
+    return comes_from(function, ("PIL.", "torchvision."))
 
 
 def _item(table: dict[Any, Any], key: Any, ours: Any) -> _Override:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ _PRIVATE = ("_forward_hooks", "_forward_pre_hooks", "_modules")
 
 
 class Snapshot:
-    """Copies of the objects' attributes, and of the lists, dicts and arrays in those, which may change in place.
+    """Copies of the attributes of the objects and their classes, and of the lists, dicts and arrays in the objects.
 
     It is checked for each image, so the check is one comparison of two lists, whose unchanged items are identical.
     """
@@ -24,12 +24,12 @@ class Snapshot:
         hooks = torch.nn.modules.module
         self._add(hooks._global_forward_hooks)
         self._add(hooks._global_forward_pre_hooks)
-        for attributes in map(vars, objects):
-            self._containers.append(attributes)
-            for name, value in attributes.items():
+        for found in objects:
+            self._containers += vars(found), vars(type(found))
+            for name, value in vars(found).items():
                 if name in _PRIVATE or not name.startswith("_"):
                     self._add(value)
-        self._copies = [dict(found) if isinstance(found, dict) else list(found) for found in self._containers]
+        self._copies = [dict(found) if isinstance(found, Mapping) else list(found) for found in self._containers]
         self._values = [array.tolist() for array in self._arrays]
 
     def _add(self, value: Any) -> None:

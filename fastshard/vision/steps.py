@@ -14,6 +14,8 @@ from fastshard.vision import _geometry as geometry, arguments
 from fastshard.vision.run import Container, Run
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_METHODS = ("__call__", "forward", "get_params", "make_params", "transform")
+_STOCK_PACKAGES = ("torch.", "torchvision.", "fastshard.")
 
 
 class ScaledDecoding(torch.nn.Module):
@@ -98,7 +100,19 @@ def _is_customised(step: Any) -> bool:
         attributes.get("_forward_hooks")
         or attributes.get("_forward_pre_hooks")
         or any(map(callable, attributes.values()))
+        or _is_patched(type(step))
     )
+
+
+def _is_patched(kind: type) -> bool:
+    """Whether the program has replaced one of the methods that decide what this class does."""
+    methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
+    return not all(comes_from(method, _STOCK_PACKAGES) for method in methods)
+
+
+def comes_from(function: Any, packages: tuple[str, ...]) -> bool:
+    """Goes by its globals, since a wrapper copies `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(packages)
 
 
 def _resized(run: Run, step: Any, v2: bool, operation: geometry.Operation) -> Run:

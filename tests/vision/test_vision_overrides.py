@@ -188,3 +188,27 @@ def test_recipes_give_the_same_tensors_and_draws(name):
         (actual, structure), (expected, expected_structure) = fastshard.fuse(run)(seed), run(seed)
         assert (structure, list(map(type, actual))) == (expected_structure, list(map(type, expected)))
         torch.testing.assert_close(actual, expected)
+
+
+def test_a_compose_takes_its_image_by_name():
+    transform = T.Compose([T.Resize(20), T.ToTensor()])
+    assert torch.equal(fastshard.fuse(lambda: transform(img=opened()))(), transform(opened()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "method"),
+    [
+        (T.RandomResizedCrop, "get_params", staticmethod(lambda *arguments: (1, 2, 30, 40))),
+        (T.ToTensor, "__call__", lambda self, image: torch.tensor(np.array(image))),
+        (v2.RandomHorizontalFlip, "transform", lambda self, image, parameters: image.rotate(90)),
+    ],
+)
+def test_a_method_that_the_program_replaced_in_a_class_is_called(kind, name, method, monkeypatch):
+    transform = T.Compose([T.RandomResizedCrop(20), v2.RandomHorizontalFlip(1), T.ToTensor()])
+    fused = fastshard.fuse(lambda: transform(opened()))
+    fused()
+    monkeypatch.setattr(kind, name, method)
+    torch.manual_seed(0)
+    expected = transform(opened())
+    torch.manual_seed(0)
+    torch.testing.assert_close(fused(), expected)
