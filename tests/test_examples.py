@@ -19,7 +19,7 @@ def run_example(name):
 
 def test_the_network_learns():
     output = run_example("train.py")
-    assert "fused: JPEG decoding" in output
+    assert "kernel: decode what is needed of the JPEG" in output
     assert int(re.search(r"epoch 3: accuracy (\d+)%; 2,048 samples", output)[1]) >= 90
 
 

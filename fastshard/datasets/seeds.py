@@ -89,6 +89,11 @@ class DefaultSeed:
                 self._agreed[resampled] = board.agree(self._name(resampled), own, 0 if resampled else PATIENCE)
             if (agreed := self._agreed[resampled]) is not None:
                 return agreed
+            if board.had_a_host and not resampled:
+                raise RuntimeError(
+                    "the process group's store has gone, probably with rank 0, before this rank learnt the dataset's "
+                    "seed. Pass seed=, or end with torch.distributed.barrier()."
+                )
         if resampled or told_world == rank_and_world()[1] == 1:
             return own
         return mix_seed(int(self._names, 16), self._read_before) >> 1

@@ -36,7 +36,7 @@ class Board:
 
     def __init__(self, member: Membership, group: object) -> None:
         self.rank, self.world, self.group = member.rank, member.world, group
-        self.gone = False
+        self.gone, self.had_a_host = False, member.store is not None and member.store.host is not None
         self._member = member
         self._store: Any = None
         self._idle: socket.socket | None = None

@@ -8,6 +8,7 @@ given anything unusual leaves it to Pillow, errors included.
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,7 @@ _BLANK = vars(PIL.Image.Image())
 class DeferredImage(PIL.Image.Image):
     _picture: Picture | None = None
     _stands_for: type = PIL.Image.Image
+    _access: weakref.ref[_PixelAccess] | None = None
 
     def _held(self) -> Picture | None:
         """The picture, unless the pixels are Pillow's."""
@@ -57,12 +59,24 @@ class DeferredImage(PIL.Image.Image):
 
     @im.setter
     def im(self, im: Any) -> None:
+        self._settle_access()
         self._im, self._picture = im, None
 
     def load(self) -> Any:
-        return super().load() if self._held() is None else _PixelAccess(self)
+        if self._held() is None:
+            return super().load()
+        access = (self._access and self._access()) or _PixelAccess(self)
+        self._access = weakref.ref(access)
+        return access
+
+    def _settle_access(self) -> None:
+        """Before the pixels are replaced or let go: what `load` returned keeps the old ones, as in Pillow."""
+        access, self._access = self._access and self._access(), None
+        if access:
+            access.settled()
 
     def close(self) -> None:
+        self._settle_access()
         self._picture = None
         super().close()
 
@@ -164,16 +178,16 @@ class _PixelAccess:
         self._image = image
         self._access: Any = None
 
-    def _pillows(self) -> Any:
+    def settled(self) -> Any:
         if self._access is None:
             self._access = self._image.im.pixel_access(self._image.readonly)
         return self._access
 
     def __getitem__(self, position: Any) -> Any:
-        return (self._access or self._pillows())[position]
+        return (self._access or self.settled())[position]
 
     def __setitem__(self, position: Any, colour: Any) -> None:
-        (self._access or self._pillows())[position] = colour
+        (self._access or self.settled())[position] = colour
 
 
 def showing(picture: Picture, mode: str, parent: PIL.Image.Image | None = None) -> DeferredImage:

@@ -102,6 +102,8 @@ def test_a_slower_rank_outlives_the_store(shards, capfd):
         next(batches)
         while open(f"/proc/{first}/stat").read().split()[2] != "Z":  # noqa: SIM115
             time.sleep(0.05)
+        with pytest.raises(RuntimeError, match="before this rank learnt the dataset's seed"):
+            steps(numbers(shards, seed=None))
         return 1 + sum(1 for _ in batches if loader.state_dict())
 
     if os.path.exists("/proc"):
