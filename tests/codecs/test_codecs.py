@@ -310,7 +310,8 @@ def test_audio_decodes_to_the_samples_written(length):
 def no_ffmpeg_threads_are_left():
     """The references' encoders and resamplers become garbage that would hang the next forked child to collect it."""
     yield
-    gc.collect()
+    while gc.collect():
+        pass
 
 
 @pytest.mark.parametrize("layout", ["mono", "stereo", "7.1"])
