@@ -96,15 +96,16 @@ def test_a_slower_rank_outlives_the_store(shards, capfd):
     def work(rank):
         loader, first = fs.DataLoader(numbers(shards).map(tuple), 2), from_rank_0(os.getpid())
         batches = iter(loader)
+        taken = len(list(batches if rank == 0 else [next(batches)]))
+        dist.barrier()  # torch prints a trace for a request that is under way when the store ends
         if rank == 0:
-            threading.Timer(0.5, os._exit, [0]).start()
-            return len(list(batches))
-        next(batches)
+            threading.Timer(1, os._exit, [0]).start()
+            return taken
         while open(f"/proc/{first}/stat").read().split()[2] != "Z":  # noqa: SIM115
             time.sleep(0.05)
         with pytest.raises(RuntimeError, match="before this rank learnt the dataset's seed"):
             steps(numbers(shards, seed=None))
-        return 1 + sum(1 for _ in batches if loader.state_dict())
+        return taken + sum(1 for _ in batches if loader.state_dict())
 
     if os.path.exists("/proc"):
         assert on_ranks(work) == [51, 51]
