@@ -119,6 +119,7 @@ def _zip_members(archive: File) -> Iterator[tuple[str, File | None]]:
             entries = directory.infolist()
     except zipfile.BadZipFile as error:
         raise ValueError(f"{archive.path} is cut short or damaged ({error}); download it again") from None
+    checksums: dict[str, int] = {}
     for entry in entries:
         if entry.flag_bits & _ENCRYPTED or entry.compress_type not in _ZIP_METHODS:
             raise ValueError(f"{archive.path} is encrypted, or compressed in a way that Python lacks; unpack it first")
@@ -126,5 +127,7 @@ def _zip_members(archive: File) -> Iterator[tuple[str, File | None]]:
         if not entry.flag_bits & _UTF8_NAME:  # zip on Linux and macOS writes UTF-8 without saying so
             with contextlib.suppress(UnicodeError):
                 name = name.encode("cp437").decode()
+        if checksums.setdefault(posixpath.normpath(name), entry.CRC) != entry.CRC:
+            raise ValueError(f"{archive.path} holds two different files named {name}; unpack it, and rename one")
         member = archive._replace(size=entry.file_size, archive=archive.path, place=entry)
         yield name, None if name.endswith("/") else member

@@ -4,6 +4,7 @@ import gzip
 import json
 import shlex
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -385,6 +386,19 @@ def test_an_archive_reads_like_its_folder(lay_out, name, format):
     ]
     assert all(Path(name).read_bytes() in packed for name in files.split())
     assert len(list(Path("..").iterdir())) == 3
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_zip_may_repeat_a_name_only_for_the_same_file(lay_out, capsys):
+    lay_out("cat/1.jpg dog/2.jpg", {})
+    path = shutil.make_archive("../download", "zip", ".")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.write("cat/1.jpg")
+    assert pack(path) == 0 and result() == "0=cat; 1=dog"
+    shutil.rmtree("../out")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("cat/1.jpg", b"another photo")
+    assert pack(path) == 1 and "two different files named cat/1.jpg" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", AMBIGUOUS)
