@@ -121,17 +121,19 @@ def test_5000_kept_batches_under_a_low_descriptor_limit(tmp_path):
 
 
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: data.default_collate(samples)])
-def test_dev_shm_is_not_used(collate_fn):
-    def shm_files(pid):
+def test_batches_do_not_use_dev_shm(collate_fn):
+    def shm_bytes(pid):
         with open(f"/proc/{pid}/maps") as maps:
-            return {line.split()[5] for line in maps if "/dev/shm" in line}
+            spans = [line.split()[0].split("-") for line in maps if "/dev/shm" in line]
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
-    before = shm_files("self")
+    limit = shm_bytes("self") + (16 << 20)  # multiprocessing keeps the epoch counter in a small arena there
     loader = DataLoader(Items(1800, image), batch_size=600, num_workers=2, collate_fn=collate_fn)
     for images, labels in loader:
         assert images.nbytes > 64 << 20 and not images.is_shared()
         assert torch.equal(images[:, 2, 99, 99], labels.float())
-        assert all(shm_files(child.pid) <= before for child in multiprocessing.active_children())
+        assert shm_bytes("self") < limit
+        assert all(shm_bytes(child.pid) < limit for child in multiprocessing.active_children())
 
 
 def test_batches_may_grow_a_hundredfold():
