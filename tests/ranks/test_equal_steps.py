@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,7 +102,8 @@ def test_a_slower_rank_outlives_the_store(shards, capfd):
         if rank == 0:
             threading.Timer(1, os._exit, [0]).start()
             return taken
-        while open(f"/proc/{first}/stat").read().split()[2] != "Z":  # noqa: SIM115
+        # A zombie's sockets stay open until its last thread has ended.
+        while psutil.Process(first).status() != psutil.STATUS_ZOMBIE or len(os.listdir(f"/proc/{first}/task")) > 1:
             time.sleep(0.05)
         with pytest.raises(RuntimeError, match="before this rank learnt the dataset's seed"):
             steps(numbers(shards, seed=None))
