@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-import torch
+from itemlib import Items
 from shardlib import make_shards
 
 from fastshard import DataLoader, WebDataset
@@ -20,17 +20,6 @@ def augmenter(seed=None):
     return lambda _: float(transform(image=IMAGE)["image"].astype(float).sum())
 
 
-class Augmented(torch.utils.data.Dataset):
-    def __init__(self, function):
-        self.function = function
-
-    def __len__(self):
-        return 8
-
-    def __getitem__(self, index):
-        return self.function(index)
-
-
 def two_epochs(dataset, **options):
     loader = DataLoader(dataset, batch_size=2, **options)
     return [value for _ in range(2) for batch in loader for value in batch.tolist()]
@@ -38,12 +27,12 @@ def two_epochs(dataset, **options):
 
 @pytest.mark.parametrize("seed", [None, 137])
 def test_workers_and_epochs_do_not_repeat_draws(seed):
-    assert len(set(two_epochs(Augmented(augmenter(seed)), num_workers=2))) == 16
+    assert len(set(two_epochs(Items(8, augmenter(seed)), num_workers=2))) == 16
 
 
 def test_draws_follow_from_the_seed_whatever_the_number_of_workers(tmp_path):
     shards = make_shards(tmp_path, [8])
-    for dataset in (lambda: WebDataset(shards).map(augmenter()), lambda: Augmented(augmenter())):
+    for dataset in (lambda: WebDataset(shards).map(augmenter()), lambda: Items(8, augmenter())):
         here, there, other = (two_epochs(dataset(), num_workers=n, seed=seed) for n, seed in [(0, 1), (2, 1), (0, 2)])
         assert here == there != other
         assert len(set(here)) == 16
@@ -51,5 +40,5 @@ def test_draws_follow_from_the_seed_whatever_the_number_of_workers(tmp_path):
 
 
 def test_a_transform_that_is_seeded_while_loading_keeps_that_seed():
-    dataset = Augmented(lambda index: augmenter(seed=index)(index))
+    dataset = Items(8, lambda index: augmenter(seed=index)(index))
     assert two_epochs(dataset, num_workers=1) == [dataset[index] for index in range(8)] * 2

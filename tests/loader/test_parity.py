@@ -5,6 +5,7 @@ import csv
 import inspect
 import random
 
+import itemlib
 import numpy as np
 import pytest
 import torch
@@ -33,13 +34,7 @@ SAMPLES = {
 }
 
 
-class Items(data.Dataset):
-    def __init__(self, size, make):
-        self.size, self.make = size, make
-
-    def __len__(self):
-        return self.size
-
+class Items(itemlib.Items):
     def __getitem__(self, index):
         return self.make(int(index))
 

@@ -12,22 +12,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from itemlib import Items
 from shardlib import run_script, script
 from torch.utils import data
 
 from fastshard import DataLoader, WorkerError
 from fastshard.pool import pool
-
-
-class Items(data.Dataset):
-    def __init__(self, size, make):
-        self.size, self.make = size, make
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return self.make(index)
 
 
 def image(index):

@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from itemlib import Items
 from PIL.JpegImagePlugin import JpegImageFile
 from torchvision import transforms as T, tv_tensors
 from torchvision.models import ResNet50_Weights
@@ -27,17 +28,6 @@ def opened(data=JPEG):
     return PIL.Image.open(io.BytesIO(data)).convert("RGB")
 
 
-class Calling(torch.utils.data.Dataset):
-    def __init__(self, function):
-        self.function = function
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        return self.function()
-
-
 def library():
     tables = [PIL.Image.OPEN, *v2.functional._utils._KERNEL_REGISTRY.values()]
     return [dict(table) for table in (*map(vars, (PIL.Image, PIL.Image.Image, F, T.Compose, v2.Compose)), *tables)]
@@ -46,17 +36,17 @@ def library():
 def test_between_fetches_the_libraries_are_as_they_were():
     opened()
     before = library()
-    for is_deferred in fastshard.DataLoader(Calling(lambda: type(opened()) is DeferredImage)):
+    for is_deferred in fastshard.DataLoader(Items(3, lambda _: type(opened()) is DeferredImage)):
         assert is_deferred
         assert library() == before
     with pytest.raises(ZeroDivisionError):
-        next(iter(fastshard.DataLoader(Calling(lambda: 1 / 0))))
+        next(iter(fastshard.DataLoader(Items(3, lambda _: 1 / 0))))
     assert library() == before
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_fuse_false_turns_it_all_off(workers):
-    dataset = Calling(lambda: type(opened()) is PIL.Image.Image and not hasattr(F.to_tensor, "__wrapped__"))
+    dataset = Items(3, lambda _: type(opened()) is PIL.Image.Image and not hasattr(F.to_tensor, "__wrapped__"))
     assert all(fastshard.DataLoader(dataset, num_workers=workers, fuse=False))
 
 
