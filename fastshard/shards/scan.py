@@ -22,7 +22,6 @@ UNREADABLE = -2  # in place of a length: the whole shard could not be scanned
 NO_CHECKSUM = -1
 REFERENCE_COLUMNS = 6
 SHARD, OFFSET, LENGTH, STAMP, REPEATED = range(5)  # of a reference; its checksum is last
-REFERENCE_SIZE = REFERENCE_COLUMNS * 8
 # Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
 SMALL_SAMPLE = 16 << 10
 
