@@ -16,7 +16,16 @@ _END = object()
 
 
 class RoundRobin(IterableDataset[Any]):
-    """Takes one item from each dataset in turn, until the first ends or, with `longest`, the last."""
+    """Takes one item from each dataset in turn.
+
+    Args:
+        datasets: Any iterables.
+        longest: Goes on until the last of them ends, instead of the first.
+
+    Examples:
+        >>> "".join(RoundRobin(["abc", "1"], longest=True))
+        'a1bc'
+    """
 
     def __init__(self, datasets: Sequence[Iterable[Any]], longest: bool = False) -> None:
         self.datasets, self.longest = datasets, longest
@@ -36,7 +45,13 @@ class RoundRobin(IterableDataset[Any]):
 
 
 class RandomMix(IterableDataset[Any]):
-    """Draws each item from a dataset chosen by `probs`, until the first ends or, with `longest`, the last."""
+    """Draws each item from a dataset chosen at random. This is webdataset's way; `mix` also resumes by a jump.
+
+    Args:
+        datasets: Any iterables.
+        probs: A weight for each; equal by default.
+        longest: Goes on until the last of them ends, instead of the first.
+    """
 
     def __init__(
         self, datasets: Sequence[Iterable[Any]], probs: Sequence[float] | None = None, longest: bool = False
@@ -63,8 +78,12 @@ class RandomMix(IterableDataset[Any]):
 class FluidWrapper(DataPipeline, FluidInterface):
     """Gives any iterable the chainable stages.
 
-    >>> list(FluidWrapper([1, 2, 3]).listed(2))
-    [[1, 2], [3]]
+    Args:
+        initial: The iterable.
+
+    Examples:
+        >>> list(FluidWrapper([1, 2, 3]).listed(2))
+        [[1, 2], [3]]
     """
 
     def __init__(self, initial: Any) -> None:
@@ -72,7 +91,12 @@ class FluidWrapper(DataPipeline, FluidInterface):
 
 
 class MockDataset(IterableDataset[Any]):
-    """Yields one sample `length` times."""
+    """Yields one sample again and again, to time a training loop without loading.
+
+    Args:
+        sample: What to yield.
+        length: How often.
+    """
 
     def __init__(self, sample: Any, length: int) -> None:
         self.sample, self.length = sample, length
@@ -82,12 +106,22 @@ class MockDataset(IterableDataset[Any]):
 
 
 def with_epoch(dataset: Iterable[Any], length: int) -> FluidWrapper:
-    """`with_epoch` for any iterable."""
+    """`DataPipeline.with_epoch` for any iterable.
+
+    Args:
+        dataset: The iterable, which is started again when it runs out.
+        length: The items of an epoch in each worker.
+    """
     return FluidWrapper(dataset).with_epoch(length)
 
 
 def with_length(dataset: Iterable[Any], length: int) -> FluidWrapper:
-    """`with_length` for any iterable."""
+    """`DataPipeline.with_length` for any iterable.
+
+    Args:
+        dataset: The iterable.
+        length: What `len()` reports.
+    """
     return FluidWrapper(dataset).with_length(length)
 
 
@@ -98,7 +132,19 @@ def repeatedly(
     nsamples: int | None = None,
     batchsize: Callable[[Any], int] = lambda batch: len(batch[0]),
 ) -> Iterator[Any]:
-    """Goes through `source` again and again, until one of the three limits is reached."""
+    """Goes through `source` again and again, until one of the three limits is reached.
+
+    Args:
+        source: An iterable of batches, such as a loader.
+        nepochs: The most passes.
+        nbatches: The most batches.
+        nsamples: Stops after the batch that reaches so many samples.
+        batchsize: Gives the number of samples in a batch.
+
+    Examples:
+        >>> "".join(repeatedly("ab", nbatches=5))
+        'ababa'
+    """
     samples = 0
     for batch in FluidWrapper(source.__iter__).repeat(nepochs or -1, nbatches or -1):
         yield batch

@@ -92,7 +92,11 @@ class Mixture(FluidWrapper):
     """What `mix` returns."""
 
     def set_weights(self, weights: Sequence[float]) -> None:
-        """Changes the weights from the next epoch on. Each dataset goes on where it stands."""
+        """Changes the weights from the next epoch on. Each dataset goes on where it stands.
+
+        Args:
+            weights: One for each dataset.
+        """
         self.pipeline[0].set_weights(weights)
 
 
@@ -103,13 +107,22 @@ def mix(
     seed: int | None = None,
     epoch_size: int | None = None,
 ) -> Mixture:
-    """Takes the items of `datasets` in random order, in proportion to `weights`. One that runs out starts again.
+    """Takes the items of several datasets in random order, by weight. One that runs out starts again.
 
-    An epoch has `epoch_size` items over all ranks, by default as many as the datasets have samples, and each dataset
-    goes on in the next where it stopped. An iterable of your own must split itself over ranks and workers.
+    Each dataset goes on in the next epoch where it stopped, so weights in proportion to the sizes give each sample
+    once.
 
-    >>> "".join(mix(["a", "b"], weights=[1, 0], epoch_size=3))
-    'aaa'
+    Args:
+        datasets: Pipelines, map-style datasets or iterable ones. Map-style ones are shuffled and split here; an
+            iterable of your own must split itself over ranks and workers.
+        weights: The datasets' shares, which hold in every 1,024 items; equal by default. They count what a dataset's
+            `select` keeps. A sample that a handler skips, or for which `map` returns None, has had its turn.
+        seed: Fixes the order.
+        epoch_size: The items of an epoch over all ranks; by default as many as the datasets have samples.
+
+    Examples:
+        >>> "".join(mix(["a", "b"], weights=[1, 0], epoch_size=3))
+        'aaa'
     """
     if epoch_size is not None and epoch_size < 1:
         raise ValueError(f"epoch_size must be at least 1, but is {epoch_size}")

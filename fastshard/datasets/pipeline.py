@@ -38,8 +38,16 @@ hooks.install()  # every dataset and loader that a trainer could get wrong impor
 class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
     """A source followed by stages, each a function from an iterator to an iterator.
 
-    >>> list(DataPipeline(range(3), lambda numbers: (2 * n for n in numbers)))
-    [0, 2, 4]
+    If the stages between a shard list and `tarfile_to_samples` are shuffles and splitters, it is planned like a
+    `WebDataset` and has the same guarantees. Otherwise each worker runs all of it, as written.
+
+    Args:
+        *args: The source, then the stages. A list stands for its items, and None is left out.
+        **kwargs: Unused, as in webdataset.
+
+    Examples:
+        >>> list(DataPipeline(range(3), lambda numbers: (2 * n for n in numbers)))
+        [0, 2, 4]
     """
 
     traces_keys = True
@@ -116,7 +124,11 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
         return self._started(lambda: dataclasses.replace(self.plan(), passes=1, limit=None))
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next epoch, here and in the pipelines made from this one. Without it, epochs count up from 0."""
+        """Chooses the next epoch, here and in the pipelines and loaders made from this one.
+
+        Args:
+            epoch: Its number. Left alone, epochs count up from 0, when an iterator delivers its first item.
+        """
         self.epoch_counter.choose(operator.index(epoch))
 
     def __getitem__(self, index: Any) -> Any:
@@ -163,24 +175,46 @@ class DataPipeline(IterableDataset[Any], PipelineStage, Counted):
         self.pipeline.append(f)
 
     def compose(self: Self, *args: Any) -> Self:
-        """A copy with more stages."""
+        """A copy with more stages.
+
+        Args:
+            *args: Each is a `Stage`, or a function from an iterator to an iterator.
+        """
         result = copy.copy(self)
         result.pipeline = [*self.pipeline, *args]
         result.epoch_counter = self.epoch_counter.follower()
         return result
 
     def with_length(self: Self, n: int, silent: bool = False) -> Self:
-        """Sets what `len()` reports, and nothing else. Later batching divides it."""
+        """Sets what `len()` reports, and nothing else. It changes this pipeline and returns it.
+
+        Args:
+            n: The items on this rank, at this stage. Later batching divides it.
+            silent: Unused: there is no warning to silence.
+        """
         self.size = n
         self._declared_length = n, len(self.pipeline)
         return self
 
     def with_epoch(self: Self, nsamples: int = -1, nbatches: int = -1) -> Self:
-        """Makes an epoch this many items long in each worker, wrapping around the data if need be."""
+        """Cuts epochs from an endless pass, as in webdataset. It changes this pipeline and returns it.
+
+        Each epoch goes on where the last one stopped. In a new program, prefer `WebDataset(epoch_size=n)`, whose length
+        does not depend on the number of workers and ranks.
+
+        Args:
+            nsamples: The items of an epoch for each worker of each rank; after a `WebLoader`, for each rank.
+            nbatches: The same under another name. The larger of the two counts.
+        """
         return self.repeat(nbatches=max(nsamples, nbatches))
 
     def repeat(self: Self, nepochs: int = -1, nbatches: int = -1) -> Self:
-        """Goes through the data `nepochs` times, or endlessly, stopping after `nbatches` items if given."""
+        """Goes through the data several times in an epoch, shuffled anew. It changes this pipeline and returns it.
+
+        Args:
+            nepochs: The number of passes, or -1 for endless ones.
+            nbatches: Stops after so many items, as `with_epoch` does.
+        """
         self.repetitions = nepochs if nepochs > 0 else sys.maxsize
         self.nsamples = nbatches
         return self

@@ -54,10 +54,20 @@ class _PerThread(threading.local):
 class ShardDataset(Dataset[Any], FluidInterface):
     """The samples of uncompressed shards, local or indexed, by position or by key, for any sampler.
 
-        dataset = ShardDataset("train-{000..007}.tar").decode("pil").to_tuple("jpg", "cls")
-        image, label = dataset[-1]
+    Positions follow the order of an unshuffled `WebDataset`. It takes the stages that turn one sample into one sample,
+    without a handler. A damaged shard raises when the dataset is built.
 
-    Positions follow the order of an unshuffled `WebDataset`, whose keywords these are. A damaged shard raises here.
+    Args:
+        urls: The shards, named as for `WebDataset`.
+        select_files: Takes a member's name, after `rename_files`, and says whether to read it.
+        rename_files: Takes a member's name and returns the name to group it by.
+        require_end: False accepts shards that lack tar's end marker or have an unusual run of zeros.
+        empty_check: Raises if the shards hold no sample.
+        storage_options: Credentials and settings for remote shards.
+
+    Examples:
+        >>> dataset = fastshard.ShardDataset("train-{000..007}.tar").decode("pil").to_tuple("jpg", "cls")
+        >>> image, label = dataset[-1]
     """
 
     def __init__(
@@ -82,7 +92,11 @@ class ShardDataset(Dataset[Any], FluidInterface):
             )
 
     def compose(self: Self, *args: Any) -> Self:
-        """A copy with more per-sample stages. It shares the index."""
+        """A copy with more stages. It shares the index.
+
+        Args:
+            *args: Stages that turn one sample into one sample.
+        """
         for stage in args:
             if not isinstance(stage, SampleStage):
                 raise TypeError(
@@ -129,7 +143,11 @@ class ShardDataset(Dataset[Any], FluidInterface):
         }
 
     def position(self, key: str) -> int:
-        """The position of the one sample with this key."""
+        """The position of a sample.
+
+        Args:
+            key: Its `__key__`, which exactly one sample must have.
+        """
         matches = self._matches(key)
         if not matches:
             raise KeyError(f"no sample in {self!r} has the key {key!r}; a key is a file's path without its extensions")

@@ -21,7 +21,12 @@ from fastshard.storage.urls import Urls, expand_urls
 
 
 class SimpleShardList(IterableDataset[dict[str, str]]):
-    """Yields each shard once: in order, or with a `seed` in one fixed random order."""
+    """Yields `{"url": ...}` for each shard once, as the source of a `DataPipeline`. `shardspec` is another name.
+
+    Args:
+        urls: The shards, named as for `WebDataset`.
+        seed: Gives one fixed random order. True takes torch's seed, or 0 on several ranks.
+    """
 
     def __init__(self, urls: Urls, seed: int | bool | None = None) -> None:
         self.urls = expand_urls(urls)
@@ -39,9 +44,16 @@ class SimpleShardList(IterableDataset[dict[str, str]]):
 
 
 class ResampledShards(IterableDataset[dict[str, str]], Counted):
-    """Draws `nshards` shards with replacement, differently in each epoch, rank and worker.
+    """Yields `{"url": ...}` for shards drawn with replacement, differently in each epoch, rank and worker.
 
-    The draws differ in each start of the job; with `deterministic=True` they follow `seed`.
+    Args:
+        urls: The shards, named as for `WebDataset`.
+        nshards: How many to draw; endless by default.
+        seed: Goes into the draws.
+        worker_seed: Returns a number that tells this rank and worker from the others.
+        deterministic: Makes the draws follow `seed`. Otherwise they differ in each start of the job.
+        max_urls: Unused.
+        empty_check: Raises if there are no shards.
     """
 
     def __init__(
@@ -84,7 +96,12 @@ class ResampledShards(IterableDataset[dict[str, str]], Counted):
 
 @pipelinefilter
 def resampled(src: Iterable[Any], n: int = sys.maxsize) -> Iterator[Any]:
-    """Draws `n` of the items with replacement."""
+    """A stage that draws from its items with replacement.
+
+    Args:
+        src: The items, which the pipeline passes.
+        n: How many to draw; endless by default.
+    """
     items = list(src)
     generator = Generator(mix_seed(random.getrandbits(64), pytorch_worker_seed()))
     yield from (items[generator.below(len(items))] for _ in range(n if items else 0))

@@ -22,16 +22,46 @@ from fastshard.storage.urls import Urls, expand_urls
 class WebDataset(DataPipeline, FluidInterface):
     """Yields each sample of the shards as a dict of bytes, with its `__key__` and `__url__`.
 
-        dataset = WebDataset("train-{000..007}.tar", shardshuffle=True, seed=0).shuffle(1000).decode("pil")
+    Its methods add stages, as listed under `FluidInterface`. If it shuffles, it splits itself over the ranks.
 
-    `shardshuffle` reorders the shards in each epoch, and `resampled` draws them endlessly with replacement.
-    `interleave` is the number of shards read at once: by default 16 if the pipeline shuffles, else 1.
-    `handler` decides about damaged shards, and `require_end=False` accepts ones without tar's end marker.
-    A shuffled dataset splits itself over the ranks; `rank` and `world_size` say which, and `split` whether.
-    In their place, `group` takes a process group or a `DeviceMesh`.
-    `epoch_size` makes an epoch so many samples long, over all ranks.
-    Remote shards are kept in `cache_dir`, up to `cache_size` bytes. `storage_options` holds their credentials.
-    `repeat`, `url_to_name`, `detshuffle` and `verbose` are accepted for programs written for webdataset, and unused.
+    Args:
+        urls: A file or URL, a brace pattern, a glob, a folder of shards, several joined by `::`, or a list. The name of
+            an existing file, or of an existing folder that a pattern starts with, is taken literally. An HTTP URL must
+            escape `#`, `?` and `%` in a name. A glob or folder that matches nothing raises at once, and a missing file
+            when its turn comes.
+        handler: Decides about a missing or damaged shard. The default raises.
+        mode: `"resampled"` is webdataset's other spelling of `resampled=True`.
+        resampled: Draws shards endlessly, with replacement. This is webdataset's way; prefer `epoch_size`.
+        repeat: Unused, as in webdataset.
+        shardshuffle: Reorders all shards in each epoch. Any number but 0 means True.
+        cache_size: The most bytes to keep in `cache_dir`, or -1 for no limit. The least recently used shards go first.
+        cache_dir: A folder that keeps remote shards for later epochs and jobs.
+        url_to_name: Unused: a cached copy is named by a hash of its whole URL.
+        detshuffle: Unused: shuffles always follow the seed.
+        nodesplitter: Replaces the split into equal runs of samples. `split_by_node` deals whole shards and None does
+            not split; with either, the ranks' steps may differ.
+        workersplitter: None gives each worker all shards. With a function of your own, each worker runs the whole
+            pipeline on the shards that it keeps.
+        select_files: Takes a member's name, after `rename_files`, and says whether to read it.
+        rename_files: Takes a member's name and returns the name to group it by.
+        empty_check: Raises if the shards hold no sample.
+        verbose: Unused, as in webdataset.
+        seed: Fixes the order and the augmentations, with the epoch and the rank. The default is the seed of a `shuffle`
+            stage, else a draw from torch's generator that all ranks share.
+        interleave: How many shards are read at once: by default 16 if the pipeline shuffles, else 1.
+        require_end: False accepts shards that lack tar's end marker or have an unusual run of zeros.
+        rank: This process's place among `world_size`. The default comes from the process group, else from `RANK`.
+        world_size: The number of ranks to split over. It goes with `rank`.
+        group: A process group or `DeviceMesh` to split over, in place of `rank` and `world_size`.
+        split: True splits also an unshuffled dataset and never repeats a sample, so steps may differ. False gives every
+            rank everything.
+        epoch_size: Makes an epoch so many samples long, over all ranks and workers. Each epoch goes on where the last
+            one stopped. It cannot be combined with `with_epoch` or `repeat`.
+        storage_options: Credentials and settings for remote shards: fsspec's, or `{"headers": {...}}` for HTTP.
+
+    Examples:
+        >>> dataset = fastshard.WebDataset("train-{000..007}.tar", shardshuffle=True, seed=0).shuffle(1000)
+        >>> image, label = next(iter(dataset.decode("pil").to_tuple("jpg", "cls")))
     """
 
     def __init__(

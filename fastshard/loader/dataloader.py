@@ -35,14 +35,38 @@ class Reading(Generic[T_co]):
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
-    """`torch.utils.data.DataLoader` on fastshard's worker pool, with four more arguments.
+    """`torch.utils.data.DataLoader` on fastshard's worker pool, for any dataset. The last four arguments are new.
 
-    `fuse=False` runs image transforms as written. `shuffle_buffer=N` mixes the samples of all workers of an iterable
-    dataset through a reservoir of N. `device` delivers batches there. `seed` fixes the sampler and each
-    batch's random draws, whatever the number of workers, so that they can be resumed exactly.
+    Args:
+        dataset: A map-style or iterable dataset.
+        batch_size: The samples in a batch. None if the dataset makes the batches.
+        shuffle: Shuffles a map-style dataset in each epoch.
+        sampler: Yields the indices for a map-style dataset.
+        batch_sampler: Yields a list of indices for each batch.
+        num_workers: The worker processes; 0 loads in this one.
+        collate_fn: Makes a batch of a list of samples.
+        pin_memory: Delivers tensors in page-locked memory.
+        drop_last: Drops a short last batch.
+        timeout: The seconds to wait for a batch before `WorkerError`; 0 waits for ever.
+        worker_init_fn: Is called in each worker, with its number.
+        multiprocessing_context: `"fork"`, `"forkserver"`, `"spawn"` or a context. All work with lambdas.
+        generator: Seeds the sampler and the workers, as in torch.
+        prefetch_factor: The batches that each worker loads ahead.
+        persistent_workers: Keeps the workers between epochs.
+        pin_memory_device: As in torch.
+        in_order: False delivers batches as they are ready. A `WebDataset` keeps its order all the same.
+        fuse: False runs image transforms as written, without the kernels.
+        shuffle_buffer: For an iterable dataset: draws each batch from a reservoir of so many samples of all workers,
+            and collates in this process. Without workers, the dataset must not reuse a sample's memory. For a
+            `WebDataset`, `.shuffle(n)` mixes as well and costs far less.
+        device: Delivers batches there. For CUDA, tensors are pinned and copied on a side stream, also those in a
+            mapping; any other object with a `to` method is moved with it.
+        seed: Seeds the sampler by epoch and the random draws by batch, in place of torch's per-worker streams, so that
+            they do not depend on the workers and resume exactly.
 
-    >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
-    [[0, 1], [2, 3], [4]]
+    Examples:
+        >>> [batch.tolist() for batch in DataLoader(range(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -111,7 +135,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @Reading
     def last_keys(self) -> list[Any]:
-        """The keys, or a map-style dataset's indices, of the samples in the batch just delivered."""
+        """The keys, or a map-style dataset's indices, of the samples in the batch just delivered.
+
+        A key is None where it cannot be known: the samples carry no `__key__` and come from your own iterable, or have
+        passed a generator of yours that does not yield one item for each that it takes.
+        """
         return unpack_keys(self._tracker.latest.position.keys)
 
     def __len__(self) -> int:
@@ -131,7 +159,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return self.checkpointer().state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from a saved position."""
+        """Makes the next iteration go on from a saved position.
+
+        Args:
+            state_dict: What `state_dict` returned. One from other shards, another shuffle, another `select_files` or
+                another explicit seed is refused, with both values.
+        """
         self.checkpointer().load(state_dict)
         self._iterator = None  # persistent workers would not have the saved epoch's seeds
 

@@ -86,10 +86,17 @@ def evened(steps: Iterator[Step], board: Board) -> Iterator[Step]:
 
 
 def padded(loader: Any) -> Iterator[tuple[Any, int]]:
-    """Yields `(batch, real)` equally often on all ranks, which must all iterate. Rows from `real` on are padding.
+    """Yields `(batch, real)` equally often on all ranks, so that an evaluation can count each sample once.
 
-    for (images, labels), real in fastshard.padded(loader):
-        correct += (model(images).argmax(1) == labels)[:real].sum()
+    A batch's rows from `real` on are padding. All ranks must iterate.
+
+    Args:
+        loader: A fastshard `DataLoader` or `WebLoader`.
+
+    Examples:
+        >>> loader = fastshard.DataLoader(range(5), batch_size=2)
+        >>> sum(len(batch[:real]) for batch, real in fastshard.padded(loader))
+        5
     """
     dataset = base_of(loader).dataset
     allow_split(dataset)

@@ -8,10 +8,19 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Stats:
-    """Counts for the running epoch, or for the last one once it has ended.
+    """`loader.stats`: counts for the running epoch, or for the last one once it has ended.
 
-    Loading is the bottleneck when `wait_fraction` is well above 0. More workers help when `worker_utilization` is
-    near 1 too.
+    Loading is the bottleneck when `wait_fraction` is well above 0. More workers help when `worker_utilization` is near
+    1 too.
+
+    Attributes:
+        samples: Samples delivered so far.
+        batches: Batches delivered so far.
+        skipped: Samples lost to handlers. The lost rest of a shard counts as one.
+        repeated: Samples read again by `with_epoch`, `repeat`, `resampled` or `mix`, or as padding.
+        filtered: Samples dropped by `select` or `map`.
+        padded: Of the repeated, those that kept this rank in step.
+        wait_seconds: The time that the training loop spent waiting for batches.
     """
 
     samples: int = 0
@@ -19,7 +28,7 @@ class Stats:
     skipped: int = 0
     repeated: int = 0
     filtered: int = 0
-    padded: int = 0  # of the repeated, those that kept this rank in step
+    padded: int = 0
     wait_seconds: float = 0.0
     worker_seconds: float = 0.0
     workers: int = 0

@@ -36,11 +36,19 @@ from fastshard.stages.stage import runs_user_code
 
 
 class WebLoader(DataPipeline, FluidInterface):
-    """Takes `DataLoader`'s arguments. Its stages run in the training process, on the items of all workers.
+    """A `DataLoader` with stages after it, which run in the training process on the items of all workers.
 
-        WebLoader(dataset.batched(64), batch_size=None, num_workers=4).unbatched().shuffle(1000).batched(64)
+    This is webdataset's way to mix the workers' samples; a shuffled `WebDataset` under our `DataLoader` mixes them
+    already. A `shuffle` here is drained after every eight times its size, which gives a resume a point to jump to. It
+    is no `DataLoader` subclass, because libraries that rebuild those would drop the stages.
 
-    It is no `DataLoader` subclass, because libraries that rebuild those would drop the stages.
+    Args:
+        *args: Those of `DataLoader`.
+        **kw: Those of `DataLoader`.
+
+    Examples:
+        >>> batches = fastshard.WebDataset("train-{000..007}.tar").decode().to_tuple("cls").batched(16)
+        >>> loader = fastshard.WebLoader(batches, batch_size=None).unbatched().shuffle(1000).batched(16)
     """
 
     traces_keys = False  # it keeps a trace of its own
@@ -118,6 +126,11 @@ class WebLoader(DataPipeline, FluidInterface):
         return self.checkpointer().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As `DataLoader.load_state_dict`.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         if self._is_plain:
             self._loader.load_state_dict(state)
         else:

@@ -62,7 +62,18 @@ def _by_field(samples: Sequence[Any], combine: Callable[[Sequence[Any]], Any]) -
 
 
 class Batched(BuiltIn):
-    """Collates `batchsize` samples at a time. With `partial=False` a short last batch is dropped."""
+    """Makes batches. Give the loader `batch_size=None` after it.
+
+    Args:
+        batchsize: The samples in a batch.
+        collation_fn: Makes a batch of a list of samples. The default goes by field: numbers and arrays become arrays,
+            tensors a tensor, and the rest lists. None keeps the list.
+        partial: False drops a short last batch.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([("a", 1), ("b", 2)]).batched(2))
+        [(['a', 'b'], array([1, 2]))]
+    """
 
     def __init__(
         self,
@@ -133,10 +144,19 @@ class Batched(BuiltIn):
 
 
 class Bucketed(Batched):
-    """Batches samples that are alike: `key(sample)` names the bucket, or is a number to sort into `boundaries`.
+    """Makes batches of samples that are alike. The buckets draw on all workers.
 
-    >>> list(Bucketed(2, len, boundaries=[3], collation_fn=None)(["a", "long", "b", "longer"]))
-    [['a', 'b'], ['long', 'longer']]
+    Args:
+        batchsize: The samples in a batch.
+        key: Takes a sample and names its bucket, such as a rounded aspect ratio. There may be 1,000 buckets.
+        boundaries: With these, `key` gives a number, and each interval up to and including a boundary is a bucket.
+        collation_fn: As for `batched`.
+        partial: False drops the short batch with which each bucket ends the epoch.
+
+    Examples:
+        >>> words = fastshard.FluidWrapper(["a", "long", "b", "longer"])
+        >>> list(words.bucketed(2, len, boundaries=[3], collation_fn=None))
+        [['a', 'b'], ['long', 'longer']]
     """
 
     def __init__(
@@ -181,7 +201,12 @@ def check_buckets(count: int) -> None:
 
 
 def listed(batchsize: int, partial: bool = True) -> Batched:
-    """Groups samples into lists."""
+    """Groups samples into lists.
+
+    Args:
+        batchsize: The samples in a list.
+        partial: False drops a short last list.
+    """
     return Batched(batchsize, None, partial)
 
 
@@ -196,8 +221,9 @@ def _spread(items: Iterable[Any], count: int) -> Iterator[Any]:
 class Unbatched(BuiltIn):
     """Undoes batching, of tuples, lists and dicts, nested ones too.
 
-    With `detach`, large rows are copied, so that a stage that holds them does not hold their whole batch.
-    `transposed` says that torch collated the batches, which turns a list inside a sample into a list of batches.
+    Args:
+        detach: Copies large rows, so that a stage that holds them does not hold their whole batch.
+        transposed: Says that torch collated the batches, which turns a list inside a sample into a list of batches.
     """
 
     window = 1

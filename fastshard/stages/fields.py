@@ -37,10 +37,17 @@ def missing_field(sample: Mapping[str, Any], names: Sequence[str]) -> str:
 
 
 def getfirst(a: Mapping[str, Any], keys: FieldSpec, default: Any = None, missing_is_error: bool = True) -> Any:
-    """The value of the first of `keys` that the sample has.
+    """The value of the first of several fields that a sample has.
 
-    >>> getfirst({"png": 1}, "jpg;png")
-    1
+    Args:
+        a: The sample.
+        keys: The fields, as a list or joined by `;`.
+        default: The result if it has none of them and `missing_is_error` is false.
+        missing_is_error: Raises if it has none of them.
+
+    Examples:
+        >>> getfirst({"png": 1}, "jpg;png")
+        1
     """
     if isinstance(keys, str):
         keys = keys.split(";")
@@ -53,7 +60,12 @@ def getfirst(a: Mapping[str, Any], keys: FieldSpec, default: Any = None, missing
 
 
 def transform_with(sample: Sequence[Any], transformers: Sequence[Function | None] | None) -> Sequence[Any]:
-    """`map_tuple` for one sample, giving a list."""
+    """`map_tuple` for one sample, giving a list.
+
+    Args:
+        sample: A tuple or a list.
+        transformers: A function for each position; None leaves one as it is.
+    """
     return list(MapTuple(*transformers).function()(sample)) if transformers else sample
 
 
@@ -70,7 +82,17 @@ def _check_callable(stage: str, functions: Sequence[Any]) -> None:
 
 
 class Decode(SampleStage):
-    """Decodes fields by extension. Arguments are image specs or handlers; keywords are those of `Decoder`."""
+    """Decodes fields by extension. Images stay bytes unless an image spec says what to make of them.
+
+    Args:
+        *args: Image specs such as `"pil"` or `"torchrgb"`, and decoders such as `handle_extension` makes.
+        handler: Decides about a sample that cannot be decoded.
+        **kw: Those of `Decoder`.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([{"cls": b"7", "json": b"[1]"}]).decode())
+        [{'cls': 7, 'json': [1]}]
+    """
 
     def __init__(self, *args: Any, handler: Handler = reraise_exception, **kw: Any) -> None:
         self.decoder = Decoder(args, **kw)
@@ -83,7 +105,16 @@ class Decode(SampleStage):
 
 
 class Map(SampleStage):
-    """Applies `f` to each sample. A dict keeps its `__key__`, and None drops the sample."""
+    """Applies a function to each sample.
+
+    Args:
+        f: Takes a sample and returns one, or None to drop it. A dict keeps its `__key__`.
+        handler: Decides about a sample for which `f` raises.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([1, 2]).map(str))
+        ['1', '2']
+    """
 
     runs_user_code = True
 
@@ -104,7 +135,16 @@ class Map(SampleStage):
 
 
 class MapDict(SampleStage):
-    """Applies a function to each named field: `map_dict(jpg=augment)`."""
+    """Applies a function to each named field.
+
+    Args:
+        handler: Decides about a sample that lacks a field, or for which a function raises.
+        **kw: The function for each field.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([{"txt": "a", "cls": 1}]).map_dict(txt=str.upper))
+        [{'txt': 'A', 'cls': 1}]
+    """
 
     runs_user_code = True
 
@@ -130,7 +170,16 @@ class MapDict(SampleStage):
 
 
 class MapTuple(SampleStage):
-    """Applies one function to each position of a tuple; None leaves a position as it is."""
+    """Applies one function to each position of a tuple.
+
+    Args:
+        *args: The functions, in order. None leaves a position as it is.
+        handler: Decides about a sample for which a function raises.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([("a", 1)]).map_tuple(str.upper, None))
+        [('A', 1)]
+    """
 
     runs_user_code = True
 
@@ -155,7 +204,18 @@ class MapTuple(SampleStage):
 
 
 class ToTuple(SampleStage):
-    """Picks fields into a tuple: `to_tuple("jpg;png", "cls")` or `to_tuple("jpg;png cls")`."""
+    """Picks fields into a tuple.
+
+    Args:
+        *args: The fields, also as one string with spaces. Of alternatives joined by `;`, the first present is taken.
+        handler: Decides about a sample that lacks a field.
+        missing_is_error: False gives None for a missing field.
+        none_is_error: Whether a value of None raises; by default as `missing_is_error`.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([{"png": "image", "cls": 1}]).to_tuple("jpg;png", "cls"))
+        [('image', 1)]
+    """
 
     def __init__(
         self,
@@ -185,7 +245,17 @@ class ToTuple(SampleStage):
 
 
 class Rename(SampleStage):
-    """Renames fields: `rename(image="jpg;png")`. With `keep=False` the other fields are dropped."""
+    """Renames fields.
+
+    Args:
+        handler: Decides about a sample that lacks a field.
+        keep: False drops the other fields.
+        **kw: The old name for each new one, or alternatives joined by `;`.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([{"png": 0, "cls": 1}]).rename(image="jpg;png"))
+        [{'cls': 1, 'image': 0}]
+    """
 
     def __init__(self, handler: Handler = reraise_exception, keep: bool = True, **kw: FieldSpec) -> None:
         self.sources = {name: alternatives(spec) for name, spec in kw.items()}
@@ -205,7 +275,16 @@ class Rename(SampleStage):
 
 
 class Associate(SampleStage):
-    """Adds the fields that a mapping or a function gives for each sample's key."""
+    """Adds fields that are looked up by each sample's key.
+
+    Args:
+        associator: A mapping or a function from a key to a dict of fields. A key that a mapping lacks adds none.
+        **kw: Unused, as in webdataset.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper([{"__key__": "a"}]).associate({"a": {"cls": 1}}))
+        [{'__key__': 'a', 'cls': 1}]
+    """
 
     def __init__(self, associator: Mapping[str, Any] | Callable[[str], Any], **kw: Any) -> None:
         self.associator = associator

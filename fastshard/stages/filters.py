@@ -14,7 +14,15 @@ from fastshard.stages.trace import current_trace
 
 
 class Select(BuiltIn):
-    """Keeps the samples for which `predicate` is true."""
+    """Keeps some of the samples.
+
+    Args:
+        predicate: Takes a sample and says whether to keep it.
+
+    Examples:
+        >>> list(fastshard.FluidWrapper(["a", "1"]).select(str.isdigit))
+        ['1']
+    """
 
     window = 1
     runs_user_code = True
@@ -27,7 +35,11 @@ class Select(BuiltIn):
 
 
 class Rsample(Select):
-    """Keeps each sample with probability `p`."""
+    """Keeps samples at random.
+
+    Args:
+        p: The probability that a sample is kept.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
@@ -57,7 +69,11 @@ class Cached(BuiltIn):
 
 
 class Slice(BuiltIn):
-    """Takes `itertools.islice`'s arguments. Each worker applies it to its own samples."""
+    """Keeps a slice of the items. Each worker applies it to its own.
+
+    Args:
+        *args: Those of `itertools.islice`: a stop, or a start, a stop and a step.
+    """
 
     def __init__(self, *args: int | None) -> None:
         self.shown = args

@@ -12,13 +12,21 @@ Self = TypeVar("Self", bound="FluidInterface")
 
 
 class FluidInterface:
-    """Each method returns a copy of the pipeline with one more stage."""
+    """The stages as methods of a dataset. Each returns a copy of the pipeline with one more stage.
+
+    A method takes the arguments of the stage of its name: `dataset.map(f)` is `dataset.compose(fastshard.map(f))`.
+    """
 
     def compose(self: Self, *args: Any) -> Self:
         raise NotImplementedError
 
     def shuffle(self: Self, size: int, **kw: Any) -> Self:
-        """Shuffles through a reservoir of `size` samples; 0 does nothing."""
+        """Shuffles through a reservoir, differently in each epoch.
+
+        Args:
+            size: The samples in the reservoir; 0 does nothing.
+            **kw: Those of `fastshard.shuffle`.
+        """
         return self.compose(shuffles.Shuffle(size, **kw)) if size >= 1 else self
 
     def decode(self: Self, *args: Any, handler: Handler = reraise_exception, **kw: Any) -> Self:
@@ -91,7 +99,7 @@ class FluidInterface:
         return self.compose(filters.Rsample(p))
 
     def mcached(self: Self) -> Self:
-        """Keeps the first complete pass in memory, and replays it."""
+        """Keeps the first complete pass in memory, and replays it. The stage is `fastshard.Cached`."""
         return self.compose(filters.Cached())
 
     def rename_keys(self: Self, *args: Any, **kw: Any) -> Self:
@@ -107,5 +115,9 @@ class FluidInterface:
         return self.compose(patterns.Xdecode(*args, **kw))
 
     def log_keys(self: Self, logfile: str | None = None) -> Self:
-        """Appends each sample's key to `logfile`."""
+        """Appends a line for each sample to a file: its number, worker, rank and key.
+
+        Args:
+            logfile: The file's path. None logs nothing.
+        """
         return self.compose(watching.log_keys(logfile))

@@ -20,28 +20,48 @@ DRAWS_PER_PASS = 6
 
 
 def reraise_exception(exn: Exception) -> NoReturn:
-    """Raises the error. This is the default."""
+    """The default handler, which raises.
+
+    Args:
+        exn: The error. A handler of your own takes it too, and raises, or returns True to go on or False to stop.
+    """
     raise exn
 
 
 def ignore_and_continue(exn: Exception) -> bool:
-    """Skips the sample, or the rest of a damaged shard."""
+    """A handler that skips the sample, or the rest of a damaged shard.
+
+    Args:
+        exn: The error.
+    """
     return True
 
 
 def warn_and_continue(exn: Exception) -> bool:
-    """Warns, and skips the sample or the rest of a damaged shard."""
+    """A handler that warns, and skips the sample or the rest of a damaged shard.
+
+    Args:
+        exn: The error.
+    """
     warnings.warn(f"{type(exn).__name__}: {exn}", stacklevel=2)
     return True
 
 
 def ignore_and_stop(exn: Exception) -> bool:
-    """Ends the epoch."""
+    """A handler that ends the epoch; where each worker runs the whole pipeline, only that worker's pass.
+
+    Args:
+        exn: The error.
+    """
     return False
 
 
 def warn_and_stop(exn: Exception) -> bool:
-    """Warns, and ends the epoch."""
+    """A handler that warns, and then does as `ignore_and_stop`.
+
+    Args:
+        exn: The error.
+    """
     return not warn_and_continue(exn)
 
 

@@ -24,7 +24,13 @@ def _base(field: str) -> str:
 
 
 class ExtractKeys(SampleStage):
-    """Picks one field for each pattern into a tuple: `extract_keys("*.jpg;*.png", "cls")`."""
+    """Picks fields by shell patterns into a tuple: `extract_keys("*.jpg;*.png", "cls")`.
+
+    Args:
+        *patterns: One for each position, or alternatives joined by `;`.
+        duplicate_is_error: False takes the first of several fields that match.
+        ignore_missing: Leaves out a position for which none matches.
+    """
 
     def __init__(self, *patterns: FieldSpec, duplicate_is_error: bool = True, ignore_missing: bool = False) -> None:
         self.patterns = [alternatives(pattern) for pattern in patterns]
@@ -49,7 +55,15 @@ class ExtractKeys(SampleStage):
 
 
 class RenameKeys(SampleStage):
-    """Renames the fields that match: `rename_keys(image="*.jpg")`. The last matching pattern wins."""
+    """Renames fields by shell patterns: `rename_keys(image="*.jpg")`. The last matching pattern wins.
+
+    Args:
+        *args: Pairs of a new name and a pattern.
+        keep_unselected: Keeps the fields that match no pattern.
+        must_match: Raises if a pattern matches no field.
+        duplicate_is_error: False takes the first of several fields that would get one name.
+        **kw: The pattern for each new name.
+    """
 
     def __init__(
         self,
@@ -97,7 +111,14 @@ _DEFAULTS: StreamDecoders = [(f"*.{name}", functools.partial(_decode_as, name)) 
 
 
 class Xdecode(SampleStage):
-    """Decodes with functions of a stream, chosen by pattern: `xdecode(png=imread)`. False keeps the bytes."""
+    """Decodes with functions of a stream, chosen by shell patterns: `xdecode(png=imread)`.
+
+    Args:
+        *args: Pairs of a pattern and a function, or False to keep the bytes. The last that matches wins.
+        must_decode: Raises for a field that nothing matches.
+        defaults: The pairs to fall back on: by default for `bin`, `txt` and `pyd`.
+        **kw: The function for each extension.
+    """
 
     runs_user_code = True
 

@@ -28,7 +28,18 @@ def shuffle_items(
 
 
 class Shuffle(BuiltIn):
-    """Shuffles through a reservoir of `bufsize` samples, differently in each epoch."""
+    """Shuffles through a reservoir, differently in each epoch.
+
+    If the stages before it treat one sample at a time, the reservoir holds references of 8 bytes, so it can take
+    millions. After `batched` or a generator it holds whole items, in each worker.
+
+    Args:
+        bufsize: The items in the reservoir.
+        initial: How many it holds before the first comes out.
+        rng: A generator of your own to draw from. Each worker then runs the whole pipeline.
+        seed: Fixes the order of each epoch. It is also the dataset's seed, if that has none.
+        handler: Unused, as in webdataset.
+    """
 
     def __init__(
         self,
@@ -57,7 +68,14 @@ class Shuffle(BuiltIn):
 
 
 class Detshuffle(Shuffle):
-    """A shuffle that is the same in all ranks and workers, for shard lists. It follows `seed` and the epoch."""
+    """A shuffle that is the same in all ranks and workers, for shard lists.
+
+    Args:
+        bufsize: The items in the reservoir.
+        initial: How many it holds before the first comes out.
+        seed: Fixes the order, with the epoch.
+        epoch: The epoch before the first, for a stage that is called outside a pipeline.
+    """
 
     def __init__(self, bufsize: int = 1000, initial: int = 100, seed: int = 0, epoch: int = -1) -> None:
         super().__init__(bufsize, initial, seed=seed)

@@ -15,6 +15,11 @@ class PipelineStage:
     """Base class for a stage with state: `run` takes the iterator before it and returns the next."""
 
     def run(self, source: Any) -> Any:
+        """Returns the items for the next stage. It may drop, add, join or reorder them.
+
+        Args:
+            source: An iterator of the items of the stage before.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define run(self, source)")
 
 
@@ -46,7 +51,11 @@ class Stage(PipelineStage):
     window: int | None = None
 
     def count(self, items: int) -> int | None:
-        """How many items one start of `run` yields for so many, or None if that depends on them. `len()` asks."""
+        """How many items one start of `run` yields, or None if that depends on them. `len()` asks.
+
+        Args:
+            items: How many it is given.
+        """
         return None
 
     def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
@@ -139,10 +148,14 @@ class _Curried:
 
 
 def pipelinefilter(f: Callable[..., Any]) -> Callable[..., FilterFunction]:
-    """Turns `f(source, *args)` into a stage factory: `pipelinefilter(f)(*args)` is a stage.
+    """Turns a generator function into a maker of stages: `pipelinefilter(f)(*args)` is a stage.
 
-    >>> take = pipelinefilter(lambda source, n: (x for _, x in zip(range(n), source)))
-    >>> list(take(2)("abc"))
-    ['a', 'b']
+    Args:
+        f: Takes the source, and then the stage's arguments.
+
+    Examples:
+        >>> take = pipelinefilter(lambda source, n: (x for _, x in zip(range(n), source)))
+        >>> list(take(2)("abc"))
+        ['a', 'b']
     """
     return _Curried(f)

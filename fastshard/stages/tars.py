@@ -164,7 +164,21 @@ def _whole_samples(url: Any, runs: Iterator[tuple[Any, Any, tuple[str, ...]]]) -
 
 
 class TarfileToSamples(BuiltIn):
-    """Reads the samples of each `{"url": ...}`, as `WebDataset` would."""
+    """The stage that reads the samples of each `{"url": ...}`, as `WebDataset` would.
+
+    Args:
+        handler: Decides about a missing or damaged shard.
+        select_files: Takes a member's name, after `rename_files`, and says whether to read it.
+        rename_files: Takes a member's name and returns the name to group it by.
+        require_end: False accepts shards that lack tar's end marker or have an unusual run of zeros.
+        cache_dir: A folder that keeps remote shards for later epochs and jobs.
+        cache_size: The most bytes to keep there, or -1 for no limit.
+        storage_options: Credentials and settings for remote shards.
+
+    Examples:
+        >>> shards = fastshard.SimpleShardList("train-{000..007}.tar")
+        >>> dataset = fastshard.DataPipeline(shards, fastshard.split_by_worker, fastshard.tarfile_to_samples())
+    """
 
     def __init__(
         self,
@@ -186,5 +200,11 @@ class TarfileToSamples(BuiltIn):
 
 
 def tarfile_samples(src: Iterable[Sample], *args: Any, **kw: Any) -> Iterator[Sample]:
-    """`tarfile_to_samples` as a plain function of the shard list."""
+    """`tarfile_to_samples` as a plain function of the shard list.
+
+    Args:
+        src: The `{"url": ...}` entries.
+        *args: Those of `tarfile_to_samples`.
+        **kw: Those of `tarfile_to_samples`.
+    """
     return TarfileToSamples(*args, **kw).run(src)

@@ -21,7 +21,17 @@ def info(
     stream: IO[str] | None = None,
     name: str = "",
 ) -> Iterator[Any]:
-    """Prints the first `n` samples, and each `every`-th, to `stream` or standard error."""
+    """A stage that prints some of the samples, and passes all on.
+
+    Args:
+        data: The samples, which the pipeline passes.
+        fmt: A format string of the fields, in place of a line for each.
+        n: Prints the first so many.
+        every: Also prints every so many.
+        width: The most characters of a value.
+        stream: Where to print; standard error by default.
+        name: A heading for each sample.
+    """
     for number, sample in enumerate(data, 1):
         if number <= n or (every > 0 and number % every == 0):
             shown = {field: redacted(value) if type(value) is str else value for field, value in sample.items()}
@@ -45,7 +55,11 @@ def log_keys(data: Iterable[Any], logfile: str | None = None) -> Iterator[Any]:
 
 
 def non_empty(src: Iterable[Any]) -> Iterator[Any]:
-    """Raises if nothing comes through."""
+    """A stage that raises if nothing comes through.
+
+    Args:
+        src: The items.
+    """
     empty = True
     for item in src:
         empty = False
