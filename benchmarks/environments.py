@@ -41,6 +41,9 @@ RECIPES = {
     "spdl": Recipe(["spdl"], "import spdl.io, spdl.pipeline"),
     "litdata": Recipe(["litdata"], "import litdata"),
     "torchdata": Recipe(["torchdata"], "import torchdata.nodes"),
+    "energon": Recipe(["megatron-energon"], "import megatron.energon"),
+    "datasets": Recipe(["torchcodec datasets"], "import datasets"),
+    "lhotse": Recipe(["torchaudio lhotse"], "import lhotse, torchaudio"),
 }
 
 
