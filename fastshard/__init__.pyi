@@ -26,6 +26,7 @@ from ._webdataset.filters import (
     info as info,
     listed as listed,
     map as map,
+    map_batched as map_batched,
     map_dict as map_dict,
     map_tuple as map_tuple,
     pipelinefilter as pipelinefilter,

@@ -31,6 +31,7 @@ from fastshard.stages.filters import (
 )
 from fastshard.stages.handlers import reraise_exception
 from fastshard.stages.patterns import ExtractKeys as extract_keys, RenameKeys as rename_keys, Xdecode as xdecode
+from fastshard.stages.several import MapBatched as map_batched
 from fastshard.stages.shuffles import Detshuffle as detshuffle, Shuffle as shuffle, shuffle_items as _shuffle
 from fastshard.stages.stage import identity, pipelinefilter
 from fastshard.stages.watching import info, log_keys
@@ -70,6 +71,7 @@ __all__ = [
     "listed",
     "log_keys",
     "map",
+    "map_batched",
     "map_dict",
     "map_tuple",
     "pipeline",

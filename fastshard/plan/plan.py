@@ -25,6 +25,7 @@ from fastshard.stages.batches import Batched
 from fastshard.stages.fields import Map
 from fastshard.stages.filters import Cached, Select, Slice
 from fastshard.stages.handlers import reraise_exception
+from fastshard.stages.several import MapBatched
 from fastshard.stages.shuffles import Shuffle
 from fastshard.stages.splitting import split_by_worker
 from fastshard.stages.stage import is_ours, name_of, window_of
@@ -164,7 +165,7 @@ class Plan:
     @property
     def may_vary(self) -> bool:
         """Whether anything, foreseen or not, can make one rank's epoch unlike what the counts say."""
-        maps = any(isinstance(stage, Map) for stage in (*self.stages, *self.part_stages))
+        maps = any(isinstance(stage, (Map, MapBatched)) for stage in (*self.stages, *self.part_stages))
         return maps or not self.is_foreseeable or any(source.streamed for source in self.shard_sources)
 
     def lane(self) -> Lane:

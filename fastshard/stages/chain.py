@@ -61,7 +61,7 @@ def prepared(stages: Sequence[Any], fuse: bool) -> list[Any]:
     """The stages for one epoch."""
     rewritten = Fusion(stages).rewritten() if fuse else stages
     return [
-        _Built(stage) if isinstance(stage, SampleStage) and is_ours(stage) else stage
+        _Built(stage) if is_ours(stage) and type(stage).run is SampleStage.run else stage
         for stage in rewritten
         if stage is not None
     ]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fastshard.stages import batches, fields, filters, patterns, shuffles, watching
+from fastshard.stages import batches, fields, filters, patterns, several, shuffles, watching
 from fastshard.stages.handlers import Handler, reraise_exception
 
 Self = TypeVar("Self", bound="FluidInterface")
@@ -36,6 +36,12 @@ class FluidInterface:
     def map(self: Self, f: fields.Function, handler: Handler = reraise_exception) -> Self:
         """Applies `f` to each sample; None drops it."""
         return self.compose(fields.Map(f, handler))
+
+    def map_batched(
+        self: Self, f: Callable[[list[Any]], Sequence[Any]], size: int = 256, handler: Handler = reraise_exception
+    ) -> Self:
+        """Applies `f` to lists of up to `size` samples, and yields the results one by one."""
+        return self.compose(several.MapBatched(f, size, handler))
 
     def map_dict(self: Self, handler: Handler = reraise_exception, **kw: fields.Function) -> Self:
         """Applies a function to each named field: `map_dict(jpg=augment)`."""
