@@ -1,4 +1,4 @@
-"""Prepares the scan of a usual JPEG for decoding: its layout, its tables, and its data as a plain run of bits.
+"""Prepares the scan of a usual JPEG for the decoder: its layout, its tables, and its data as a plain run of bits.
 
 Usual means one interleaved Huffman scan of grey or YCbCr at 4:4:4, 4:2:2 or 4:2:0, with restarts only between spans,
 that runs up to the end-of-image marker.
