@@ -9,14 +9,14 @@ import contextlib
 import io
 import os
 import tarfile
-from typing import Any, cast
+from typing import Any
 
 from fastshard.shards._streaming import LinkError, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError
 from fastshard.shards.packing import OWNER
 from fastshard.storage.files import local_path
 from fastshard.storage.shared import fetched_once
-from fastshard.storage.streams import has_ranges, is_remote
+from fastshard.storage.streams import is_remote
 from fastshard.tar._parser import Parser
 
 Sample = dict[str, Any]
@@ -25,10 +25,8 @@ _BLOCK, _MAGIC_AT, _END_PADDING, _PIECE = 512, 257, 32 << 10, 1 << 20
 
 
 def are_whole(first: list[Sample], url: str, size: int | None, options: ReadOptions) -> bool:
-    """Whether the shard that begins with these samples can be streamed. `size` is that of the stored file."""
+    """Whether the file or object that begins with these samples can be streamed. `size` is its stored size."""
     layouts = set(map(tuple, first))
-    if not has_ranges(url):
-        return len(layouts) < 2
     if len(layouts) == 1 and (last := _last_layout(url, size, first, options)) is not None:
         return last in layouts
     try:
@@ -41,7 +39,10 @@ def are_whole(first: list[Sample], url: str, size: int | None, options: ReadOpti
 
 
 def _judged(url: str, options: ReadOptions) -> bool:
-    return (options.rename_files is None and _is_from_a_sample_writer(url, options)) or _no_key_returns(url, options)
+    with contextlib.closing(options.store.open_shard(url, ahead=0)) as stream:
+        if is_from_a_sample_writer(stream, options):
+            return True
+    return _no_key_returns(url, options)
 
 
 def _last_layout(url: str, size: int | None, first: list[Sample], options: ReadOptions) -> tuple[str, ...] | None:
@@ -57,14 +58,10 @@ def _last_layout(url: str, size: int | None, first: list[Sample], options: ReadO
     return None
 
 
-def _is_from_a_sample_writer(url: str, options: ReadOptions) -> bool:
+def is_from_a_sample_writer(stream: Any, options: ReadOptions) -> bool:
     """webdataset's writers and ours put down a sample at a time, under an owner's name that nobody else has."""
-    with (
-        contextlib.suppress(tarfile.TarError),
-        contextlib.closing(options.store.open_shard(url, ahead=0)) as stream,
-        tarfile.open(fileobj=cast(Any, stream), mode="r|") as archive,
-    ):
-        return getattr(archive.next(), "uname", None) == OWNER
+    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r|") as archive:
+        return options.rename_files is None and getattr(archive.next(), "uname", None) == OWNER
     return False
 
 

@@ -59,8 +59,8 @@ def held_back(
     """One archive's samples and errors. It ends with a `ScatteredError` if the rest must be grouped from a copy.
 
     That error is raised instead if it comes too late, because part of the sample has been released. `offset` says how
-    far the archive has been read. The caller keeps a `census` if the samples leave members out. `check` is for an
-    archive that can be read twice, and decides when a whole window has held only lone members.
+    far the archive has been read. The caller keeps a `census` if the samples leave members out. `check` decides
+    when a whole window has held only lone members; without it, nothing can be copied.
     """
     counts_samples, census = census is None, census or Census()
     held: deque[tuple[int, Item]] = deque()  # each with the offset at which it may go

@@ -19,13 +19,13 @@ from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, mismatch
-from fastshard.shards.lone_members import are_whole
+from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
-from fastshard.storage.copies import fill_copy
+from fastshard.storage.copies import Rewindable, fill_copy
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.retry import GaveUp
-from fastshard.storage.streams import is_remote, is_stream
+from fastshard.storage.streams import has_ranges, is_remote, is_stream
 from fastshard.tar._parser import Parser
 
 Sample = dict[str, Any]
@@ -112,17 +112,27 @@ def can_reread(url: str) -> bool:
 
 
 def _unindexed(url: str, options: ReadOptions, stream: Any) -> Items:
-    """At the first link or sign of scattered members, fetches the shard again into a file, if it can be read twice."""
+    """At the first link or sign of scattered members, groups the shard in a file, unless its start is gone for good."""
     sizes: list[int] = []
     rereads = can_reread(url)
-    parser, watched, census = Parser(stream, url, options.require_end), options, None
+    start = None if rereads and has_ranges(url) else Rewindable(stream)
+    parser, watched, census = Parser(start or stream, url, options.require_end), options, None
     if options.select_files is not None:
         watched = dataclasses.replace(options, select_files=(census := Census()).watching(options.select_files))
 
     def check(first: list[Sample]) -> ScatteredError | None:
-        return None if are_whole(first, url, stream.size, options) else not_adjacent(url, parser.offset, None)
+        if start is None:
+            streams = are_whole(first, url, stream.size, options)
+        else:
+            streams = is_from_a_sample_writer(io.BytesIO(start.so_far()), options)
+        return None if streams else not_adjacent(url, parser.offset, None)
 
-    for item in held_back(stream_samples(parser, watched), lambda: parser.offset, census, check if rereads else None):
+    for item in held_back(stream_samples(parser, watched), lambda: parser.offset, census, check):
+        if start is not None and not sizes:
+            if isinstance(item, (LinkError, ScatteredError)):
+                yield from grouped_samples(url, options, start.rewound())
+                return
+            start.forget()
         if type(item) is dict:
             sizes.append(len(item))
         elif rereads and isinstance(item, (LinkError, ScatteredError)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections import deque
 from typing import IO, Any
 
 _PIECE = 1 << 20
@@ -19,3 +20,37 @@ def fill_copy(copy: IO[bytes], source: Any, scratch: str | None = None) -> None:
                 f"a temporary copy is needed, for which {scratch or tempfile.gettempdir()} has no room "
                 f"({error.strerror}). Point {'--scratch' if scratch else 'TMPDIR'} at a larger disk"
             ) from None
+
+
+class Rewindable:
+    """Keeps what is read from a stream that cannot be opened again, until `forget` or `rewound`."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._kept: deque[memoryview] | None = deque()
+        self._again: deque[memoryview] = deque()
+
+    def read(self, size: int) -> memoryview:
+        if self._again:
+            piece = self._again.popleft()
+            if len(piece) > size:
+                self._again.appendleft(piece[size:])
+            return piece[:size]
+        piece = memoryview(self._stream.read(size))
+        if self._kept is not None and piece:
+            self._kept.append(piece)
+        return piece
+
+    def so_far(self) -> bytes:
+        return b"".join(self._kept or ())
+
+    def forget(self) -> None:
+        self._kept = None
+
+    def rewound(self) -> Rewindable:
+        assert self._kept is not None
+        self._again, self._kept = self._kept, None
+        return self
+
+    def close(self) -> None:
+        self._stream.close()

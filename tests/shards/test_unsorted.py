@@ -51,7 +51,7 @@ def through_a_fifo(tmp_path, members):
 
 @pytest.mark.parametrize("place", PLACES[1:])
 def test_any_order_gives_the_whole_samples_of_the_local_file(nginx, place):
-    archives = {name: tar_bytes(members) for name, members in ORDERS.items() if (name, place) != ("by-field", "pipe")}
+    archives = {name: tar_bytes(members) for name, members in ORDERS.items()}
     urls = store(nginx, place, archives)
     for reader in READERS[:-1]:
         assert by_shard(samples_by(reader, list(urls.values())), urls) == dict.fromkeys(urls, WHOLE), reader
@@ -62,19 +62,21 @@ def test_any_order_gives_the_whole_samples_of_the_local_file(nginx, place):
     assert streamed == local
 
 
-def test_a_short_pipe_stored_by_field_gives_whole_samples(nginx, monkeypatch):
-    monkeypatch.setattr(lookahead, "WINDOW", 1 << 20)
-    urls = store(nginx, "pipe", {"a": tar_bytes(ORDERS["by-field"])})
-    assert by_shard(WebDataset(urls["a"]), urls) == {"a": WHOLE}
+@pytest.mark.parametrize("window", [16 << 10, 1 << 20])
+@pytest.mark.parametrize("order", ["shuffled", "by-field"])
+def test_what_cannot_be_read_twice_is_regrouped_if_no_sample_is_out(tmp_path, monkeypatch, order, window):
+    monkeypatch.setattr(lookahead, "WINDOW", window)
+    url = through_a_fifo(tmp_path, ORDERS[order])
+    assert by_shard(WebDataset(url), {"a": url}) == {"a": WHOLE}
 
 
-@pytest.mark.parametrize("order", ["shuffled", "late-swap", "second-is-late"])
+@pytest.mark.parametrize("order", ["late-swap", "second-is-late"])
 def test_what_cannot_be_read_twice_raises_before_half_a_sample(tmp_path, order):
     delivered = []
     with pytest.raises(ShardError, match=r"are not adjacent.*fastshard pack"):
         delivered.extend(WebDataset(through_a_fifo(tmp_path, ORDERS[order])))
     assert all("x" in sample and "y" in sample for sample in delivered)
-    assert len(delivered) == (200 if order == "late-swap" else 1 if order == "second-is-late" else 0)
+    assert len(delivered) == (200 if order == "late-swap" else 1)
 
 
 @pytest.mark.parametrize("place", ["http", "gzip", "pipe", "fifo"])
@@ -82,6 +84,8 @@ def test_sorted_shards_are_never_copied(nginx, tmp_path, monkeypatch, place):
     monkeypatch.setattr(remote, "grouped_samples", None)
     optional = [member for member in SORTED if not member[0].endswith("7.y")]
     for number, (members, select) in enumerate([(optional, None), (LONE, None), (SORTED, lambda name: "x" in name)]):
+        if members is LONE and place in ("pipe", "fifo"):
+            continue  # nothing shows that no other field follows
         (folder := tmp_path / str(number)).mkdir()
         url = through_a_fifo(folder, members) if place == "fifo" else store(nginx, place, {0: tar_bytes(members)})[0]
         assert [sample["__key__"] for sample in WebDataset(url, select_files=select)] == KEYS
@@ -101,7 +105,8 @@ def test_a_compressed_corpus_from_a_sample_writer_is_streamed_at_once(tmp_path, 
     with writer(path := str(tmp_path / "a.tar.gz")) as sink:
         for key in KEYS:
             sink.write({"__key__": key, "txt": key})
-    assert [sample["__key__"] for sample in WebDataset(path)] == KEYS and not passes
+    for url in (path, f"pipe:cat {path}"):
+        assert [sample["__key__"] for sample in WebDataset(url)] == KEYS and not passes
 
 
 @pytest.mark.parametrize("place", ["local", "http", "cached"])
