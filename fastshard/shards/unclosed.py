@@ -1,13 +1,14 @@
 """Decides what becomes of a writer that is dropped, or is still open when the program ends.
 
-Its shard is finished, unless that could pass off part of the data as all of it: after an uncaught exception, or once a
-later writer has taken the same name.
+Its shard is finished, unless that could pass off part of the data as all of it: after an uncaught exception, when the
+program exits with a failing status, or once a later writer has taken the same name.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -18,7 +19,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import thread as pools  # its exit hook must be registered before ours, to run after it
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 _open: dict[str | int, Claim] = {}
 _numbers = itertools.count()
@@ -60,7 +61,11 @@ class Claim:
         if _open.get(self._key) is not self:
             return "a later writer took its name"
         uncaught = getattr(sys, "last_value", None) is not self._earlier_error or self._thread in _crashed_threads
-        if uncaught or (self._child_frame is not None and self._child_frame.f_locals.get("exitcode")):
+        if (
+            uncaught
+            or _Failure.ended_program
+            or (self._child_frame is not None and self._child_frame.f_locals.get("exitcode"))
+        ):
             return "the program failed"
         return None
 
@@ -73,6 +78,31 @@ class _NotingCrashes:
         if not issubclass(arguments.exc_type, SystemExit):
             _crashed_threads.add(threading.current_thread())
         self._hook(arguments)
+
+
+class _Failure:
+    """Rides on a failing `SystemExit`. If that is freed outside all Python code, then nothing has caught it."""
+
+    ended_program = False
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:
+            _Failure.ended_program = True
+
+
+def _noting_failure(exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    """Python tells no exit hook the status, so it is noted on the way."""
+
+    @functools.wraps(exit)
+    def noting(*status: Any) -> NoReturn:
+        try:
+            exit(*status)
+        except SystemExit as error:
+            if error.code not in (None, 0):
+                vars(error)["_failure"] = _Failure()
+            raise
+
+    return noting
 
 
 def _bootstrap_frame() -> FrameType | None:
@@ -118,6 +148,7 @@ def _is_idle(worker: threading.Thread) -> bool:
     return frame is not None and frame.f_code is pools._worker.__code__ and "work_item" not in frame.f_locals
 
 
+sys.exit = _noting_failure(sys.exit)
 with contextlib.suppress(RuntimeError):  # first imported while the program is ending
     threading._register_atexit(_settle_early)  # type: ignore[attr-defined]
     threading._threading_atexits.insert(0, _settle_early)  # type: ignore[attr-defined]  # again, once pools have ended

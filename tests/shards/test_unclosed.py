@@ -39,6 +39,7 @@ FINISHED = {
     "global": "kept()",
     "local": "local()",
     "exit": "kept(); sys.exit(0)",
+    "caught exit": "kept()\ntry: sys.exit(1)\nexcept SystemExit: pass",
     "late thread": "sink = opened(); threading.Timer(0.2, fill, [sink]).start()",
     "own exit hook": "fill(sink := opened(), 'abcd'); atexit.register(fill, sink, 'e')",
     "child": "in_child(kept)",
@@ -51,6 +52,8 @@ FINISHED = {
 DISCARDED = {
     "global": "kept(True)",
     "local": "local(True)",
+    "exit": "kept(); sys.exit(1)",
+    "exit with a local": "def main(): fill(sink := opened()); sys.exit('no disk')\nmain()",
     "interrupt": "kept(); raise KeyboardInterrupt",
     "thread": "threading.Thread(target=local, args=[True]).start()",
     "child": "in_child(local, True)",
@@ -74,7 +77,7 @@ def test_a_program_that_ends_well_keeps_all_that_it_wrote(tmp_path, ending):
 
 
 @pytest.mark.parametrize("ending", DISCARDED.values(), ids=DISCARDED)
-def test_an_uncaught_exception_discards_the_current_shard(tmp_path, ending):
+def test_a_failing_program_discards_the_current_shard(tmp_path, ending):
     shards, errors = run(tmp_path, ending)
     assert shards == ["abc"] and "1.tar was not saved" in errors
 
