@@ -90,11 +90,11 @@ def _deferring_decoder() -> Callable[[bytes], Image | None]:
 
 @recorded("Pillow: decode the file")
 def _decoded(data: bytes, mode: str) -> Image:
-    from fastshard.vision.depth import converted
+    from fastshard.vision.depth import converted, is_signed_byte
 
     file = _loaded(open_image(data), data)
     # _new gives an Image over the same pixels, where convert() would copy them.
-    return file._new(file.im) if file.mode == mode else converted(file, mode)
+    return file._new(file.im) if file.mode == mode and not is_signed_byte(file) else converted(file, mode)
 
 
 def _loaded(file: ImageFile, data: bytes) -> Image:
@@ -137,13 +137,13 @@ def open_image(data: bytes) -> ImageFile:
 
 
 def _native_pixels(data: bytes) -> NDArray[Any]:
-    import numpy as np
+    from fastshard.vision.depth import stored_values
 
     if loses_depth(file := open_image(data)):
         raise ValueError(
             "Pillow would cut this 16-bit colour image to 8 bits; decode it with handle_extension() and another library"
         )
-    pixels = np.asarray(_loaded(file, data))
+    pixels = stored_values(_loaded(file, data))
     return pixels.astype(pixels.dtype.newbyteorder("="))
 
 

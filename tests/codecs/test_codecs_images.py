@@ -68,6 +68,34 @@ def test_a_12_bit_tiff_is_scaled_from_its_own_white():
     assert decode("l8", data + bytes(4), "tif").tolist() == [[255, 128]]
 
 
+def tiff_row(values):
+    kind = {"u": 1, "i": 2, "f": 3}[values.dtype.kind]
+    tags = {256: len(values), 257: 1, 258: 8 * values.itemsize, 259: 1, 262: 1, 273: 8, 279: values.nbytes, 339: kind}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + values.nbytes)
+    return start + values.tobytes() + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("i1", [-5, 9]),
+        ("i2", [-1000, 9]),
+        ("i4", [0, 256]),
+        ("u4", [0, 2**32 - 1]),
+        ("f4", [0, 0.5]),
+        ("f4", [3, np.nan]),
+    ],
+)
+def test_a_tiff_that_8_bits_would_clip_is_refused_and_native_keeps_it(dtype, values):
+    data = tiff_row(np.array(values, dtype))
+    for spec in ("pil", "l8"):
+        with pytest.raises(DecodingError, match=r"which is white.*'native'"):
+            decode(spec, data, "tif")
+    np.testing.assert_array_equal(decode("native", data, "tif"), [values])
+    assert decode("l8", tiff_row(np.array([0, 127], dtype)), "tif").tolist() == [[0, 127]]
+
+
 def test_the_specs_are_those_of_webdataset_and_native():
     assert imagespecs == {**wds.autodecode.imagespecs, "native": ("numpy", None, None)}
 
