@@ -95,7 +95,7 @@ def _separator(source: Source, found: dict[Label, str]) -> str:
             continue
         groups = {frozenset(_parts(text, separator)) for text in found if isinstance(text, str)}
         numeric = all(part.isdecimal() for group in groups for part in group)
-        if separator == "|" or (separator == ";" and (numeric or _overlap(groups))):
+        if separator in "|;" and (numeric or _is_no_hierarchy([_parts(text, separator) for text in texts])):
             return separator
         if numeric and (separator == " " or max(map(len, groups)) > 2):
             return separator
@@ -207,6 +207,12 @@ def _parts(label: Label, separator: str) -> tuple[str, ...]:
     if isinstance(label, tuple):
         return label
     return tuple(filter(None, map(str.strip, label.split(separator)))) if separator else (label,)
+
+
+def _is_no_hierarchy(cells: list[tuple[str, ...]]) -> bool:
+    """Whether a name begins one cell and follows another name elsewhere, which Animalia in Animalia|Aves never does."""
+    firsts = {cell[0] for cell in cells if cell}
+    return any(name in firsts and name != cell[0] for cell in cells for name in cell)
 
 
 def _overlap(groups: Iterable[frozenset[str]]) -> bool:
