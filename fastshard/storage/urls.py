@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import math
 import os
@@ -19,6 +18,7 @@ from fastshard.errors import redacted
 from fastshard.storage.files import local_path
 from fastshard.storage.folders import find
 from fastshard.storage.listings import Listed, load_json, parse_json, read_wids
+from fastshard.storage.retry import origin_of
 from fastshard.storage.schemes import is_http, is_served, scheme_of
 from fastshard.storage.store import Store
 
@@ -72,8 +72,8 @@ def expand_urls(urls: Urls, storage_options: Options = None) -> list[str]:
             continue
         for pattern in _parts(name):
             if _is_listing(pattern):
-                load = functools.partial(_load_listing, storage_options)
-                entries = [entry for path in _expand(pattern, storage_options) for entry in read_wids(path, load)]
+                paths = _expand(pattern, storage_options)
+                entries = [entry for path in paths for entry in _read_listing(path, storage_options)]
                 shards += [entry.url for entry in entries]
                 shards.listed.update((entry.url, entry) for entry in entries)
             else:
@@ -85,6 +85,24 @@ def _is_listing(url: str) -> bool:
     if is_http(url):
         url = url.partition("?")[0]
     return url.endswith(".json") and (scheme_of(url) in (None, "file") or is_served(url))
+
+
+def _read_listing(path: str, storage_options: Options) -> list[Listed]:
+    """Headers may be secrets, so a file from a server cannot direct them to another host."""
+
+    def checked(url: str) -> str:
+        is_elsewhere = is_http(url) and origin_of(url).lower() != origin_of(path).lower()
+        if is_elsewhere and is_served(path) and (storage_options or {}).get("headers"):
+            raise ValueError(
+                f"{redacted(path)} names {redacted(url)}, on another host, which would get the headers in "
+                "storage_options. If you trust it, download the wids file and name it by its path."
+            )
+        return url
+
+    entries = read_wids(path, lambda url: _load_listing(storage_options, checked(url)))
+    for entry in entries:
+        checked(entry.url)
+    return entries
 
 
 def _load_listing(storage_options: Options, url: str) -> Any:

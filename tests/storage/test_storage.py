@@ -407,6 +407,16 @@ def test_a_remote_listing_names_nothing_local(faulty):
                 listed(bad)
 
 
+def test_a_remote_wids_file_cannot_direct_headers_to_another_host(faulty):
+    url, options = f"{faulty.url}/list.json", {"headers": {"Authorization": "secret"}}
+    other = faulty.url.replace("127.0.0.1", "localhost")  # the same server, under another name
+    for description in ({"source_url": f"{other}/list.json"}, {"shardlist": [{"url": f"{other}/a.tar"}]}):
+        (faulty.root / "list.json").write_text(json.dumps(description))
+        with pytest.raises(ValueError, match="on another host"):
+            expand_urls(url, options)
+    assert expand_urls(url) == expand_urls(faulty.root / "list.json", options) == [f"{other}/a.tar"]
+
+
 def test_a_cached_shard_is_checked_also_where_head_is_refused(faulty, tmp_path):
     store, url = Store(cache_dir=tmp_path), f"{faulty.url}/a.tar"
     for content in (b"old" * 100, b"newer" * 100):
