@@ -26,7 +26,7 @@ from fastshard.shards.remote import can_reread, grouped_samples, open_samples
 from fastshard.storage.files import local_path
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.store import Store
-from fastshard.storage.streams import is_remote
+from fastshard.storage.streams import has_ranges, is_remote
 
 # The columns of a table. KEY is the key's hash in a spool's, and in the merged one 0 or the number of a repeat.
 SPOOL, OFFSET, LENGTH, WEIGHT, KEY = range(5)
@@ -127,7 +127,9 @@ def merged_table(folder: str, count: int) -> tuple[NDArray[np.int64], str]:
 
 def stamp(url: str, store: Store) -> object:
     """What shows that a shard has changed. A command's output has nothing of the kind."""
+    if url == "-":
+        return os.urandom(16)  # the same command may be fed anything
     if is_remote(url):
-        return store.size(url)
+        return store.version(url).identity if has_ranges(url) else None
     status = os.stat(local_path(url))
     return status.st_size, status.st_mtime_ns

@@ -30,6 +30,11 @@ class Version(NamedTuple):
 
         return cls(size, digest(tag), digest(modified))
 
+    @property
+    def identity(self) -> int:
+        """One number that changes with the object."""
+        return (self.size or 0) ^ (self.tag or self.modified)
+
     def differs(self, other: Version) -> bool:
         if None not in (self.size, other.size) and self.size != other.size:
             return True

@@ -127,8 +127,12 @@ class Store:
                 return copy.version.size  # what the server declared, so that all ranks get one answer
         if (known := self.listed(url)) is not None and known.size is not None:
             return known.size
+        return self.version(url).size
+
+    def version(self, url: str) -> Version:
+        """What the server now says about an object."""
         remote = self._remote(url)
-        return retried(url, lambda: remote.stat(Cancel())).size
+        return retried(url, lambda: remote.stat(Cancel()))
 
     def caches(self, url: str) -> bool:
         """Whether reading `url` whole leaves it in the cache. Asks for its size if the cache's is limited."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from distributed import Client, LocalCluster
 from packlib import contents, make
+from shardlib import tar_bytes
 
 import fastshard
 
@@ -67,3 +68,19 @@ def test_a_worker_that_cannot_see_the_source_stops_the_run(pets, tmp_path):
 
     with Elsewhere() as executor, pytest.raises(FileNotFoundError, match="workers must see the source"):
         fastshard.pack(pets / "train", tmp_path / "out", executor=executor)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.jsonl"])
+def test_a_remote_source_that_changed_but_kept_its_size_is_not_taken_for_the_packed_one(tmp_path, s3, name):
+    def put(text):
+        content = tar_bytes([("a.txt", text)]) if name == "a.tar" else b'{"text": "%s"}\n' % text
+        s3.fs.pipe(f"{s3.bucket}/{name}", content)
+
+    def pack():
+        return fastshard.pack(f"{s3.bucket}/{name}", tmp_path / "out", storage_options=s3.options)
+
+    put(b"old")
+    assert pack().samples == pack().samples == 1
+    put(b"new")
+    with pytest.raises(FileExistsError, match="the source has changed"):
+        pack()

@@ -148,7 +148,7 @@ def _files(names: list[str], source: Source) -> Iterator[File]:
             elif (size := source.store.size(url)) is None:
                 raise ValueError(f"{redacted(url)} can be read only once; download it first")
             else:
-                yield File(url, size, 0, 0)
+                yield File(url, size, source.store.version(url).identity, 0)
 
 
 def _shards(src: Any, source: Source) -> list[str]:
