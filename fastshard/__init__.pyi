@@ -78,6 +78,7 @@ from .codecs import (
     torch_loads as torch_loads,
     torch_video as torch_video,
 )
+from .codecs.clips.audio import AudioClip as AudioClip
 from .datasets.combining import (
     FluidWrapper as FluidWrapper,
     MockDataset as MockDataset,

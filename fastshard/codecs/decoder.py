@@ -8,6 +8,7 @@ from functools import partial as bind
 from typing import Any
 
 from fastshard.codecs.allowlist import AllowClasses, allowed_names
+from fastshard.codecs.clips.clip import Clip
 from fastshard.codecs.compression import MAX_DECOMPRESSED
 from fastshard.codecs.handlers import (
     BasicHandler,
@@ -170,6 +171,8 @@ def _configured(handler: Handler | str, allowed: frozenset[str], max_decompresse
         return BasicHandler(allowed, max_decompressed)
     if handler is gzfilter:
         return GzipHandler(max_decompressed)
+    if isinstance(handler, Clip) and type(handler).__call__ is Clip.__call__:
+        return handler.handler()
     if not callable(handler):
         raise TypeError(f"a decoding handler is an image spec or a function of (key, data), got {handler!r}")
     return handler

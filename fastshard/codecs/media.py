@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fastshard.codecs.extras import require
+from fastshard.codecs.truncation import require_whole
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -17,14 +19,15 @@ VIDEO_EXTENSIONS = frozenset({"avi", "h264", "mjpeg", "mkv", "mov", "mp4", "mpeg
 # FFmpeg picks a format by content, and its playlist formats would open whatever files or URLs a field names.
 _CONTAINERS = "aac,asf,avi,flac,h264,jpeg_pipe,matroska,mjpeg,mov,mp3,mpeg,mpegts,mpegvideo,ogg,sox,wav"
 _JOINED_SAMPLES = 1 << 20  # FFmpeg counts a frame's bytes in 31 bits
-_UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe declare this much or more
 _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
 
 
 def audio_loads(data: bytes) -> tuple[Tensor, int]:
     """Returns float32 samples as (channels, time), and the sample rate."""
-    with _open(data, "audio") as container:
-        return _waveform(container.decode(audio=0)), container.streams.audio[0].rate
+    import torch
+
+    with open_container(data, "audio") as container:
+        return torch.from_numpy(samples_of(container.decode(audio=0))), container.streams.audio[0].rate
 
 
 def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
@@ -36,7 +39,7 @@ def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
     pictures, sounds = [], []
     # PyAV's default converter lives on with its threads, and a worker forked later would wait for them for ever.
     converter = av.video.reformatter.VideoReformatter()
-    with _open(data, "video") as container:
+    with open_container(data, "video") as container:
         video, audio = container.streams.video[0], container.streams.audio[:1]
         for frame in container.decode(video, *audio):
             if isinstance(frame, av.VideoFrame):
@@ -48,27 +51,36 @@ def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
             rates["audio_fps"] = audio[0].rate
     if not pictures:
         raise ValueError("the video has no frames")
-    return torch.from_numpy(np.stack(pictures)), _waveform(sounds), rates
+    return torch.from_numpy(np.stack(pictures)), torch.from_numpy(samples_of(sounds)), rates
 
 
-def _open(data: bytes, kind: str) -> Any:
-    # FFmpeg would read a cut WAV or AVI file as a shorter clip.
-    if data.startswith(b"RIFF") and len(data) < (declared := int.from_bytes(data[4:8], "little")) < _UNKNOWN_SIZE:
-        raise ValueError(f"the file is cut short: {declared + 8:,} bytes declared, {len(data):,} present")
-    container = require("av", "media").open(io.BytesIO(data), container_options={"format_whitelist": _CONTAINERS})
-    if not getattr(container.streams, kind):
-        container.close()
-        raise ValueError(f"the file has no {kind} stream")
-    return container
+@contextmanager
+def open_container(data: bytes, kind: str, **options: str) -> Iterator[Any]:
+    """A PyAV container that has a stream of this kind. `options` are FFmpeg's, for probing it."""
+    require_whole(data)
+    av, allowed = require("av", "media"), {"format_whitelist": _CONTAINERS}
+    try:
+        # Tags in other encodings than UTF-8 are common, and nothing here reads them.
+        with av.open(io.BytesIO(data), options=options, container_options=allowed, metadata_errors="replace") as file:
+            if not (streams := getattr(file.streams, kind)):
+                raise ValueError(f"the file has no {kind} stream")
+            if streams[0].codec_context is None:
+                raise ValueError(f"FFmpeg has no decoder for the file's {kind}")
+            yield file
+    except av.FFmpegError as error:
+        raise ValueError(f"the file is damaged, or is not {kind} that FFmpeg reads: {error.strerror}") from error
 
 
-def _waveform(frames: Iterable[Any]) -> Tensor:
+def format_of(container: Any) -> str:
+    return container.format.name.partition(",")[0]
+
+
+def samples_of(frames: Iterable[Any]) -> NDArray[Any]:
     """What FFmpeg's resampler gives as planar floats. Setting that up would cost as much as decoding a short clip."""
     import numpy as np
-    import torch
 
     pieces = [_as_floats(frame) for frame in _joined(frames)] or [np.empty((1, 0), np.float32)]
-    return torch.from_numpy(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1))
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
 
 def _joined(frames: Iterable[Any]) -> Iterator[Any]:
