@@ -168,6 +168,10 @@ class Run:
         geometry.undo_draws()
         return None
 
+    def render(self, source: TensorSource, geometry: Geometry, into: torch.Tensor) -> None:
+        """As `apply`, with a geometry that is laid out already, so that several pictures can share its draws."""
+        sweep("read a tensor", source, geometry, self._recipe(), into.data_ptr(), False, False)
+
     def apply_to_tensor(self, image: torch.Tensor) -> Any:
         # `data` is a plain tensor, whose attributes are read without a subclass's dispatch.
         return self.apply(TensorSource(image.data))
