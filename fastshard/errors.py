@@ -110,9 +110,13 @@ class DataError(ValueError):
 
 
 class ShardError(DataError, tarfile.ReadError):
-    """A shard is damaged or cannot be read. `url`, `offset` and `cause` say which, where and why.
+    """A shard is damaged or cannot be read. It is also a `ValueError` and a `tarfile.ReadError`.
 
-    Only `url` holds the URL whole, with any secret in it.
+    Args:
+        url: The shard. Only this attribute holds the URL whole, with any secret in it.
+        offset: The byte at which the trouble is, if known. It and the rest are attributes too.
+        cause: What is wrong.
+        *remedies: What the user can do about it.
     """
 
     def __init__(self, url: str, offset: int | None = None, cause: str = "", *remedies: Remedy) -> None:
@@ -130,7 +134,15 @@ class ShardError(DataError, tarfile.ReadError):
 
 
 class DecodingError(DataError):
-    """Field `k` of sample `key` in shard `url` cannot be decoded. `__cause__` is the codec's own error."""
+    """A field cannot be decoded. `__cause__` is the codec's own error.
+
+    Args:
+        url: The shard. This and the next three are also attributes.
+        key: The sample's key.
+        k: The field's name.
+        sample: The sample.
+        cause: What is wrong, for the message.
+    """
 
     def __init__(
         self, url: str | None = None, key: str | None = None, k: str | None = None, sample: Any = None, cause: str = ""

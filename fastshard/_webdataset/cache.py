@@ -23,7 +23,16 @@ def cached_tarfile_to_samples(
     always: bool = False,
     **kw: Any,
 ) -> TarfileToSamples:
-    """`tarfile_to_samples`, keeping remote shards in `cache_dir`. `verbose`, `url_to_name` and `always` do nothing."""
+    """`tarfile_to_samples`, keeping remote shards on the local disk.
+
+    Args:
+        *args: Those of `tarfile_to_samples`.
+        cache_dir: The folder; by default `$WDS_CACHE`, else `./_cache`.
+        verbose: Unused.
+        url_to_name: Unused.
+        always: Unused.
+        **kw: Those of `tarfile_to_samples`.
+    """
     return TarfileToSamples(*args, cache_dir=cache_dir or default_cache_dir, **kw)
 
 

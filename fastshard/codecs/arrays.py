@@ -17,7 +17,11 @@ _NPY_VERSION_1 = b"\x93NUMPY\x01\x00"
 
 
 def numpy_dumps(data: Any) -> bytes:
-    """Returns an array in the npy format."""
+    """Returns the bytes of an `npy` field.
+
+    Args:
+        data: An array.
+    """
     from numpy.lib.format import write_array
 
     stream = io.BytesIO()

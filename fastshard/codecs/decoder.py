@@ -34,14 +34,22 @@ _MAX_LAYOUTS = 1024
 
 
 class Decoder:
-    """Returns a copy of a sample with its fields decoded. A field that no handler takes stays bytes.
+    """A function that returns a copy of a sample with its fields decoded. A field that no decoder takes stays bytes.
 
-    Each field goes through `pre` (by default gunzip), `handlers` (functions or image specs) and `post` (by default the
-    built-in formats). `only` names the fields to decode, and `partial` passes over values that are decoded already.
-    `allow_classes` adds to what pickles may name, and `max_decompressed` limits the bytes of a gz or npz field.
+    Args:
+        handlers: Image specs and decoders, which are tried in order. A decoder takes a field's name, after a dot, and
+            its bytes. It returns the value, None to pass, or a `Continue`.
+        pre: Decoders to try before those; by default gunzip.
+        post: Decoders to try after them; by default the built-in formats.
+        only: The fields to decode, as a list or joined by spaces.
+        partial: Passes over values that are decoded already.
+        allow_classes: More classes, or their dotted names, that pickles may name. `"all"` is as unsafe as
+            `pickle.loads`.
+        max_decompressed: The most bytes that a `gz` or `npz` field may expand to.
 
-    >>> Decoder(["pil"])({"__key__": "a", "cls": b"7", "bin": b"7"})
-    {'__key__': 'a', 'cls': 7, 'bin': b'7'}
+    Examples:
+        >>> Decoder(["pil"])({"__key__": "a", "cls": b"7", "bin": b"7"})
+        {'__key__': 'a', 'cls': 7, 'bin': b'7'}
     """
 
     def __init__(

@@ -21,7 +21,12 @@ Handler = Callable[[str, Any], Any]
 
 @dataclass
 class Continue:
-    """Returned by a handler to pass `data` on to the later handlers under the name `key`."""
+    """What a decoder returns to pass other data on to the later decoders.
+
+    Args:
+        key: The name under which they see it.
+        data: What they get.
+    """
 
     key: str
     data: Any
@@ -69,10 +74,15 @@ class GzipHandler(KeyedHandler):
 
 
 class ImageHandler(KeyedHandler):
-    """Decodes the fields whose last extension is in `extensions` to what `imagespec` names.
+    """A decoder for images.
 
-    >>> ImageHandler("l8")(".pgm", b"P2 2 1 255 7 9").tolist()
-    [[7, 9]]
+    Args:
+        imagespec: What to make of them, such as `"pil"`, `"rgb8"`, `"torchrgb"` or `"native"`.
+        extensions: The last extensions of the fields to decode; by default all that Pillow reads safely.
+
+    Examples:
+        >>> ImageHandler("l8")(".pgm", b"P2 2 1 255 7 9").tolist()
+        [[7, 9]]
     """
 
     def __init__(self, imagespec: str, extensions: str | Iterable[str] = IMAGE_EXTENSIONS) -> None:
@@ -103,10 +113,15 @@ class ExtensionHandler(KeyedHandler):
 
 
 def handle_extension(extensions: str | Iterable[str], f: Decode) -> ExtensionHandler:
-    """Returns a handler that decodes with `f(data)` the fields whose name ends in one of `extensions`.
+    """Makes a decoder for the fields with certain extensions.
 
-    >>> handle_extension("csv left.tsv", bytes.split)(".boxes.csv", b"1 2")
-    [b'1', b'2']
+    Args:
+        extensions: The endings of their names, as a list or joined by spaces.
+        f: Takes a field's bytes and returns its value.
+
+    Examples:
+        >>> handle_extension("csv left.tsv", bytes.split)(".boxes.csv", b"1 2")
+        [b'1', b'2']
     """
     return ExtensionHandler(as_names(extensions), f)
 

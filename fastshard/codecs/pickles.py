@@ -92,7 +92,12 @@ def unpickle_loads(data: bytes, allow_classes: AllowClasses = ()) -> Any:
 
 
 def torch_loads(data: bytes, allow_classes: AllowClasses = ()) -> Any:
-    """Returns the value in a file from `torch.save` that names only allowed classes, with its tensors on the CPU."""
+    """Returns the value of a `pth` field, with its tensors on the CPU, if it names only allowed classes.
+
+    Args:
+        data: What `torch.save` wrote.
+        allow_classes: As for `Decoder`.
+    """
     return restricted_pickle(allowed_names(allow_classes)).torch_loads(data)
 
 
@@ -108,7 +113,11 @@ def pickle_dumps(value: Any) -> bytes:
 
 
 def torch_dumps(data: Any) -> bytes:
-    """Returns a value as `torch.save` writes it."""
+    """Returns the bytes of a `pth` field.
+
+    Args:
+        data: Anything that `torch.save` takes.
+    """
     import torch
 
     stream = io.BytesIO()

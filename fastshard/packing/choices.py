@@ -58,9 +58,12 @@ class Choices:
 
 
 class AmbiguousSourceError(ValueError):
-    """`pack` can read its source in several ways, and has written nothing.
+    """`pack` can read its source in several ways, and has written nothing. Its arguments are also its attributes.
 
-    `evidence` shows the rows or folders in question, and `readings` gives the keywords that choose each reading.
+    Args:
+        question: What is unclear.
+        evidence: The rows or folders in question.
+        readings: For each reading, the keywords of `pack` that choose it.
     """
 
     def __init__(self, question: str, evidence: Iterable[str] = (), readings: Readings | None = None) -> None:

@@ -79,15 +79,59 @@ def pack(
     executor: Executor | None = None,
     progress: Progress = no_progress,
 ) -> PackReport:
-    """Packs a folder, an archive, tables, shards or a map-style dataset into indexed shards in `dst`.
+    """Packs a folder, an archive, tables, shards or a map-style dataset into shuffled, indexed shards.
 
-    The arguments are the options of `fastshard pack`. A source that can be read in several ways raises
-    `AmbiguousSourceError`, which gives the keywords for each. The same call continues after an interruption. Any
-    `executor` whose workers see the same files may do the work, and the result does not depend on it.
+    A source that can be read in several ways raises `AmbiguousSourceError`. The same call continues after an
+    interruption. A column goes by its name or its number, and `""` means none.
 
-    >>> report = pack("photos", "shards", max_side=512)  # doctest: +SKIP
-    >>> report.samples, report.classes, report.left_out  # doctest: +SKIP
-    (2500, ['cat', 'dog'], [])
+    Args:
+        src: The source, or a list of tables or shards.
+        dst: The folder or bucket for the shards.
+        layout: How the source is arranged: `"classes"`, `"leaves"`, `"paired"`, `"stems"`, `"list"` or `"shards"`.
+            `"auto"` finds out, and `"folders"` does so without looking at lists.
+        seed: Of the shuffle.
+        shuffle: False keeps the order of the source.
+        shards: The number of shards in each split.
+        shard_size: Or their size in bytes; 256 MB by default. With neither, a small dataset gets up to 16 shards, of
+            about 256 samples or more.
+        max_side: Shrinks larger images to so many pixels.
+        quality: Recompresses JPEG and WebP images; 90 when only shrinking.
+        splits: Whether the source has splits, each to get a folder.
+        classes: The class names in the order of their labels, or a file of them: a `classes.json`, a JSON object that
+            pairs names with numbers, or a name a line. Any other label stops the run.
+        own_numbers: False numbers labels that are integers as names, as `ImageFolder` does.
+        root: The folder or archive that holds a list's files; by default the list's folder.
+        file_column: The column of files, or several.
+        label_column: The column of labels, or `"*"` if each class has a column of 0 and 1.
+        caption_column: The column of captions, or of a document's text.
+        split_column: The column that says train, test and so on.
+        presence_column: A column whose 0 says that a row's label does not apply, as Open Images' `Confidence`. Such a
+            row is left out, or adds no label under `repeats="merge"`.
+        label_separator: What parts several labels in a cell, or `""` for nothing.
+        repeats: For a file with several rows, `"separate"` makes a sample of each, and `"merge"` one with a caption a
+            line and a list of labels. By default captions are separate, and differing labels are a question.
+        delimiter: Between cells. By default the comma, semicolon, tab, bar or space that reveals the files.
+        quoting: `"csv"` or `"none"`. By default commas and semicolons follow CSV's rules, and with tabs and bars the
+            cells show whether quotation marks belong to the text.
+        header: Whether a row names the columns. By default the row above the first file's name does, if there is one.
+        encoding: Of text that has no byte-order mark.
+        seek_points: Also stores the JPEGs' seek points beside each shard.
+        dry_run: Only reports how the first samples are read.
+        overwrite: Replaces an earlier result: only `shard-NNNNN.tar`, their companions and the two JSON files, and only
+            when the new shards are complete.
+        require_end: False accepts source shards that lack tar's end marker.
+        storage_options: Credentials and settings for a remote source or destination.
+        scratch: The folder for temporary copies of tables, shards and compressed archives. By default it is `dst`, or
+            for a bucket `TMPDIR`.
+        workers: Threads, each of which writes one shard at a time. By default one a core, up to 16, and one for a
+            dataset.
+        executor: Any `concurrent.futures.Executor` to do the work. The result has the same bytes.
+        progress: Makes a progress bar, as tqdm would, from a total, a unit and a description.
+
+    Examples:
+        >>> report = pack("photos", "shards", max_side=512)
+        >>> report.samples, report.classes, report.left_out
+        (4, ['cat', 'dog'], [])
     """
     given = locals()
     counts = {"shards": shards, "shard_size": shard_size, "max_side": max_side, "quality": quality}

@@ -99,9 +99,11 @@ def place_in(group: Any) -> tuple[int, int]:
 
 
 def set_data_parallel(group: Any) -> None:
-    """Splits all datasets over this process group, or this `DeviceMesh`'s data dimensions, and not over all ranks.
+    """Splits all datasets over the data-parallel ranks, and not over all ranks.
 
-    Ranks with the same place in their groups get the same batches. None undoes it.
+    Args:
+        group: A process group, or a `DeviceMesh`, of which the data dimensions count. Ranks with the same place in
+            their groups get the same batches. None undoes it.
     """
     _data_places.clear()
     if group is not None:

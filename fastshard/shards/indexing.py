@@ -55,11 +55,19 @@ def build_index(
 ) -> int:
     """Reads each shard whole, writes `<shard>.fsidx` beside it, and returns the total number of samples.
 
-        build_index("train-{000..007}.tar")
+    A damaged shard raises, and gets no index. Remote and compressed shards pass through `TMPDIR`.
 
-    A damaged shard raises, and gets no index. One that differs from the checksums in its fresh sidecar raises too,
-    unless `force` says to replace them. `require_end=False` accepts shards without tar's end marker.
-    `seek_points` also writes `<shard>.fspts`, with which the first epoch decodes JPEG crops as quickly as later ones.
+    Args:
+        urls: The shards, named as for `WebDataset`.
+        require_end: False accepts shards that lack tar's end marker.
+        storage_options: Credentials and settings for remote shards.
+        force: Replaces a fresh sidecar whose checksums differ from the shard's, which otherwise raises.
+        seek_points: Also writes `<shard>.fspts`, with which the first epoch decodes JPEG crops as quickly as later
+            ones.
+
+    Examples:
+        >>> build_index("train-{000..007}.tar")
+        64
     """
 
     def index(url: str) -> int:

@@ -70,16 +70,28 @@ class _Closing(ClosesOrAborts):
 
 
 class TarWriter(_Closing):
-    """Writes samples to a tar file, which appears under its name when the writer is closed.
+    """Writes samples to one POSIX tar file, which appears under its name when the writer is closed.
 
-    `fileobj` is a path, a URL, or a binary stream that stays open. `compress` is "gz", "bz2", "xz" or "zst", by default
-    as the name's suffix says. `encoder` is as for `make_encoder`. `keep_meta` also stores fields that start with "_".
-    `index` writes a sidecar index on closing. `storage_options` holds a URL's credentials or headers. `format` has no
-    effect: the archive is always POSIX tar.
+    Args:
+        fileobj: A path, a URL, or a binary stream, which is left open.
+        user: Each member's owner.
+        group: Each member's group.
+        mode: Each member's permissions.
+        compress: `"gz"` or True, `"bz2"`, `"xz"`, `"zst"` or False; each format carries a checksum. The default follows
+            the name's suffix, unless a command names a compressor itself, as `pipe:gzip > a.tar.gz` does.
+        encoder: True encodes fields by extension, and False takes only bytes. A dict gives functions by extension, such
+            as `{**fastshard.codecs.make_handlers(), "csv": f}`, and a function encodes whole samples.
+        keep_meta: Also stores the fields whose name starts with `_`.
+        mtime: Each member's time, in whole seconds since 1970. The default is 2000-01-01, so that runs repeat.
+        format: Unused.
+        index: Writes a sidecar index on closing, from checksums taken while writing. It needs a path, an fsspec URL or
+            an unsigned HTTP URL.
+        storage_options: Credentials or headers for a URL.
 
-    >>> with TarWriter(io.BytesIO()) as writer:
-    ...     writer.write({"__key__": "0001", "txt": "a cat", "cls": 7})
-    6
+    Examples:
+        >>> with TarWriter(io.BytesIO()) as writer:
+        ...     writer.write({"__key__": "0001", "txt": "a cat", "cls": 7})
+        6
     """
 
     # For __del__, should __init__ raise.
@@ -123,7 +135,11 @@ class TarWriter(_Closing):
         self.closed = False
 
     def write(self, obj: Mapping[str, Any]) -> int:
-        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
+        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was.
+
+        Args:
+            obj: The fields, and a string under `__key__`.
+        """
         key, pieces, size, checksum = self._packer.pack(obj, self._last_key)
         self._put(pieces, key, checksum)
         return size
@@ -180,14 +196,26 @@ class TarWriter(_Closing):
 
 
 class ShardWriter(_Closing):
-    """Writes samples to the files or URLs `pattern % 0`, `pattern % 1` and so on.
+    """Writes samples to numbered shards, each of which appears when it is complete.
 
-    A new shard starts once the current one has `maxcount` samples or `maxsize` bytes of fields. `post` is called with
-    the name of each finished shard, and `opener` turns a name into a stream. Other arguments go to `TarWriter`.
+    Its attributes `fname`, `count` and `size` describe the current shard, `shard` is the next one's number, and `total`
+    counts all samples.
 
-    >>> with ShardWriter("train-%05d.tar", maxcount=1000, verbose=0) as writer:  # doctest: +SKIP
-    ...     for index in range(2500):
-    ...         writer.write({"__key__": f"{index:08d}", "cls": index % 10})
+    Args:
+        pattern: A path or URL with a place for the number: `%d`, `%s` or a padded form such as `%05d`. In a URL or a
+            command, `%%` is one percent sign, and escapes such as `%20` stay as they are.
+        maxcount: Starts a new shard once this one has so many samples.
+        maxsize: Or so many bytes of fields, not counting tar headers or the shard's compression.
+        post: Is called with the name of each finished shard, after its index is written.
+        start_shard: The first shard's number.
+        verbose: Prints a line for each shard; to standard error with `opener` or a `pipe:` command.
+        opener: Turns a shard's name into a binary stream, which is closed before `post`.
+        **kw: Those of `TarWriter`, such as `index=True`.
+
+    Examples:
+        >>> with ShardWriter("labels-%05d.tar", maxcount=10, verbose=0) as writer:
+        ...     for index in range(25):
+        ...         size = writer.write({"__key__": f"{index:08d}", "cls": index % 10})
     """
 
     # For __del__, should __init__ raise.
@@ -222,7 +250,11 @@ class ShardWriter(_Closing):
         self.next_stream()
 
     def write(self, obj: Mapping[str, Any]) -> int:
-        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was."""
+        """Adds a sample and returns the size of its encoded fields. A refused sample leaves the writer as it was.
+
+        Args:
+            obj: The fields, and a string under `__key__`.
+        """
         # Packed before rolling over, so that a refused sample does not start an empty shard.
         key, pieces, size, checksum = self.tarstream._packer.pack(obj, self._last_key)
         if not self._in_shard or self.count >= self.maxcount or self.size >= self.maxsize:

@@ -27,11 +27,19 @@ def gopen(
     storage_options: Mapping[str, Any] | None = None,
     **kw: Any,
 ) -> Any:
-    """Opens the stored bytes of a path, a URL or `-`. What is written to a URL appears when the file is closed.
+    """Opens the stored bytes of a file. What is written to a URL appears when the file is closed.
 
-    >>> with gopen("pipe:echo hello") as file:
-    ...     file.read()
-    b'hello\\n'
+    Args:
+        url: A path, a URL, a `pipe:` command or `-`.
+        mode: `"rb"` or `"wb"`.
+        bufsize: Goes to an opener in `gopen_schemes`.
+        storage_options: Credentials or headers for the URL.
+        **kw: Go to an opener in `gopen_schemes` that reads.
+
+    Examples:
+        >>> with gopen("pipe:echo hello") as file:
+        ...     file.read()
+        b'hello\\n'
     """
     url = os.fspath(url)
     if mode not in ("rb", "wb"):

@@ -198,11 +198,13 @@ class Fused:
 def fuse(transform: Callable[..., Any]) -> Fused:
     """Gives any function of images the speed that it has in fastshard's loader, wherever it is called.
 
-    If the function opens the JPEG itself, only the part that it keeps is decoded.
+    Args:
+        transform: The function. If it opens the JPEG itself, only the part that it keeps is decoded.
 
-    >>> thumbnail = fuse(lambda image: image.resize((32, 24)))
-    >>> thumbnail(PIL.Image.new("RGB", (500, 375))).size
-    (32, 24)
+    Examples:
+        >>> thumbnail = fuse(lambda image: image.resize((32, 24)))
+        >>> thumbnail(PIL.Image.new("RGB", (500, 375))).size
+        (32, 24)
     """
     if not callable(transform):
         raise TypeError(f"fuse takes a transform or another function, not {type(transform).__name__}")

@@ -19,13 +19,20 @@ _STOCK_PACKAGES = ("torch.", "torchvision.", "fastshard.")
 
 
 class ScaledDecoding(torch.nn.Module):
-    """Put first in a `Compose`, lets fastshard decode a large JPEG at a half, a quarter or an eighth of its size.
+    """Put first in a `Compose`, lets libjpeg decode a large JPEG at a half, a quarter or an eighth of its size.
 
-    That happens where the resize that follows shrinks at least fourfold. Crops and random draws stay the same, and
-    pixels change slightly. Where decoding is not fused, this step does nothing.
+    Each image gets the smallest scale that leaves its crop at least twice the size of the resize's output on both axes,
+    so a crop under 896 pixels a side that is resized to 224 stays exact. Crops, padding, flips and random draws are
+    computed at full size, and each decoded pixel gets the filter weights of the pixels that it covers, so nothing
+    shifts.
 
-    >>> from torchvision import transforms as T
-    >>> augment = T.Compose([ScaledDecoding(), T.RandomResizedCrop(224), T.ToTensor()])
+    It acts only in a fused `Compose` whose resize gets an image that is not yet decoded; `loader.explain()` then shows
+    "with ScaledDecoding". Other formats, JPEGs with a sampling factor above 2 (such as 4:1:1), and those that
+    fastshard's own decoder takes are decoded in full.
+
+    Examples:
+        >>> from torchvision import transforms as T
+        >>> augment = T.Compose([ScaledDecoding(), T.RandomResizedCrop(224), T.ToTensor()])
     """
 
     def __init__(self) -> None:

@@ -27,26 +27,31 @@ _FORMATS_THAT_RUN_CODE = ("EPS", "IPTC")
 class ImageTransform:
     """Decodes, crops, resizes, flips and normalises an image in one sweep, into a tensor of shape (3, height, width).
 
-    It takes the bytes of an image file, a PIL image, or an array: NumPy's as (height, width, channels), torch's as
-    (channels, height, width), of uint8, uint16 or floats from 0 to 1. Pixels and random draws are those of the
-    matching torchvision transforms on the image converted to a PIL image in RGB.
+    It takes the bytes of any file that Pillow reads except EPS and IPTC, a PIL image, or an array: NumPy's as (height,
+    width, channels), torch's as (channels, height, width), of uint8, uint16 or floats from 0 to 1. Arrays and 16-bit
+    files are scaled to uint8. Grey is repeated and alpha is dropped. Pixels and random draws are those of the matching
+    torchvision v1 transforms on a PIL image in RGB.
 
     Args:
-        size: of the result, as one side or (height, width).
-        crop: None stretches the whole image to `size`. "center" and "random" cut `size` out of it, and pad with
-            black where it is too small. "random_resized" resizes a random part of it to `size`.
-        resize: for the "center" and "random" crops, a short side or (height, width) to resize to first.
-        scale, ratio: for the "random_resized" crop, the ranges of its share of the area and of its width over height.
-        hflip, vflip: the probability of each flip.
-        interpolation: "bilinear", "bicubic" or "lanczos", which are antialiased, or "nearest".
-        mean, std: one number or three, on the scale of 0 to 1.
-        dtype: torch.uint8 gives 0 to 255. float32, float16 and bfloat16 give 0 to 1 before `mean` and `std`.
-        channels_last: whether the channels of a pixel are adjacent in memory. The shape is the same.
-        scaled_decoding: decodes large JPEGs at a reduced size, which changes pixels slightly; see `ScaledDecoding`.
+        size: Of the result, as one side or (height, width).
+        crop: None stretches the whole image to `size`. `"center"` and `"random"` cut `size` out of it, and pad with
+            black where it is too small. `"random_resized"` is `RandomResizedCrop`.
+        resize: For the `"center"` and `"random"` crops, a short side or (height, width) to resize to first.
+        scale: For the `"random_resized"` crop, the range of its share of the area.
+        ratio: The range of that crop's width over its height.
+        hflip: The probability of a flip from left to right. At 0 nothing is drawn.
+        vflip: The same from top to bottom.
+        interpolation: `"bilinear"`, `"bicubic"` or `"lanczos"`, which are antialiased, or `"nearest"`.
+        mean: One number or three to subtract, on the scale of 0 to 1.
+        std: One number or three to divide by.
+        dtype: float32, float16 or bfloat16. `torch.uint8` gives 0 to 255, and takes no `mean` or `std`.
+        channels_last: Keeps a pixel's channels adjacent in memory. The shape is the same.
+        scaled_decoding: Decodes large JPEGs at a reduced size, which changes pixels slightly; see `ScaledDecoding`.
 
-    >>> augment = ImageTransform(224, crop="random_resized", hflip=0.5, mean=0.5, std=0.25)
-    >>> augment(PIL.Image.new("RGB", (500, 375))).shape
-    torch.Size([3, 224, 224])
+    Examples:
+        >>> augment = ImageTransform(224, crop="random_resized", hflip=0.5, mean=0.5, std=0.25)
+        >>> augment(PIL.Image.new("RGB", (500, 375))).shape
+        torch.Size([3, 224, 224])
     """
 
     size: int | tuple[int, int]
