@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import os
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,18 +25,21 @@ EPOCHS, SAVE_EVERY = 2, 4
 
 
 def main(folder: Path, die_at: int | None) -> None:
-    dist.init_process_group("gloo")
-    if dist.get_rank() == 0 and not (folder / "checkpoint.pt").exists():
-        folder.mkdir(exist_ok=True)
-        write_shapes(folder, count=513, per_shard=100)
-    dist.barrier()
-
+    set_up(folder, lambda folder: write_shapes(folder, count=513, per_shard=100))
     augment = T.Compose([T.RandomResizedCrop(32, scale=(0.7, 1)), T.RandomHorizontalFlip(), T.ToTensor()])
     dataset = fastshard.WebDataset(folder, shardshuffle=True, seed=0).shuffle(200).decode("pil")
     loader = fastshard.DataLoader(dataset.to_tuple("jpg", "cls").map_tuple(augment), batch_size=16, num_workers=1)
 
-    torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(small_cnn(classes=2))
+    def loss(model: nn.Module, batch: tuple) -> torch.Tensor:
+        images, labels = batch
+        return nn.functional.cross_entropy(model(images), labels)
+
+    fit(small_cnn(classes=2), loss, loader, folder, die_at)
+
+
+def fit(model: nn.Module, loss: Callable, loader: fastshard.DataLoader, folder: Path, die_at: int | None) -> None:
+    """Trains from the folder's checkpoint, or from the start, and then leaves the process group."""
+    model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     step = first_epoch = 0
     if (folder / "checkpoint.pt").exists():
@@ -47,9 +51,9 @@ def main(folder: Path, die_at: int | None) -> None:
     resumed_at = step
 
     for epoch in range(first_epoch, EPOCHS):
-        for images, labels in loader:
+        for batch in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
+            loss(model, batch).backward()
             optimizer.step()
             step += 1
             if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
@@ -66,8 +70,22 @@ def main(folder: Path, die_at: int | None) -> None:
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def set_up(folder: Path, write_data: Callable[[Path], None]) -> None:
+    """Joins the process group. Rank 0 writes the data, unless the job has run before."""
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 0 and not (folder / "checkpoint.pt").exists():
+        folder.mkdir(exist_ok=True)
+        write_data(folder)
+    dist.barrier()
+    torch.manual_seed(0)
+
+
+def options(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="holds the shards and the checkpoint")
     parser.add_argument("--die-at", type=int, help="kill every rank after this step")
-    main(**vars(parser.parse_args()))
+    return parser
+
+
+if __name__ == "__main__":
+    main(**vars(options(__doc__).parse_args()))
