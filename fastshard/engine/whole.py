@@ -23,7 +23,7 @@ from fastshard.plan.shard_order import LANDING, ShardOrder
 from fastshard.plan.shard_source import LOOSE_SAMPLES
 from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import EqualSteps
-from fastshard.ranks.peers import Peers
+from fastshard.ranks.peers import Channel
 from fastshard.ranks.rank_check import RankCheck
 from fastshard.shards.scan import OFFSET, REPEATED
 from fastshard.shards.spool import Spool
@@ -185,7 +185,7 @@ def padding_of(plan: Plan, epoch: Epoch) -> Iterator[Any]:
             return
 
 
-def _watched(items: Iterator[Any], check: RankCheck | None, peers: Peers | None) -> Iterator[Any]:
+def _watched(items: EqualSteps, check: RankCheck | None) -> Iterator[Any]:
     try:
         for item in items:
             if check is not None:
@@ -194,8 +194,7 @@ def _watched(items: Iterator[Any], check: RankCheck | None, peers: Peers | None)
         if check is not None:
             check.end()
     finally:
-        if peers is not None:
-            peers.close(ended=False)
+        items.close()
 
 
 def run_whole(plan: Plan, epoch: Epoch, evening: Evening, owner: int = 0) -> Iterator[Any]:
@@ -205,15 +204,14 @@ def run_whole(plan: Plan, epoch: Epoch, evening: Evening, owner: int = 0) -> Ite
     steps = None if evening is Evening.NOBODY else plan.steps(epoch, lane)
     items = _Chain(plan, epoch, halves=steps is not None).items()
     board = group_board() if evening is Evening.ITSELF and (steps or plan.splits) else None
-    peers = check = None
-    if board is not None and plan.splits and lane.worker == 0:
-        check = RankCheck(board, f"{plan.shape}/alone", plan.agreed(epoch), owner, reads_ahead=True)
-    if steps is not None:
-        if board is not None and steps.pads and (steps.common is None or plan.may_vary):
-            peers = Peers(
-                board, f"{plan.name}/alone/{lane.worker}", digest(epoch), 0, patience=PATIENCE_WITHOUT_A_LOADER
-            )
-        steps, lost = steps._replace(pads=steps.pads and evening is not Evening.THE_LOADER), trace.lost
-        padding, quiet = functools.partial(padding_of, plan, epoch), evening is not Evening.ITSELF
-        items = EqualSteps(items, 0, steps, peers, lambda: trace.lost > lost, padding, quiet)
-    return items if board is None else _watched(items, check, peers)
+    channel = check = None
+    if board is not None:
+        name = f"{plan.name}/alone/{lane.worker}"
+        channel = Channel(board, name, digest(epoch), plan.may_vary, patience=PATIENCE_WITHOUT_A_LOADER)
+        if plan.splits and lane.worker == 0:
+            check = RankCheck(board, f"{plan.shape}/alone", plan.agreed(epoch), owner, reads_ahead=True)
+    if steps is not None and evening is Evening.THE_LOADER:
+        steps = steps._replace(pads=False)
+    padding, lost, quiet = functools.partial(padding_of, plan, epoch), trace.lost, evening is not Evening.ITSELF
+    even = EqualSteps(items, steps, padding, channel, lost=lambda: trace.lost > lost, quiet=quiet)
+    return iter(even) if board is None else _watched(even, check)

@@ -241,8 +241,8 @@ class LoaderIterator(BaseDataLoaderIter):
 
     def _leave(self) -> None:
         started, self._started = self._started, _ENDED
-        if started.peers is not None:
-            started.peers.close(ended=False)
+        if started.equal_steps is not None:
+            started.equal_steps.close()
         if self._transfer is not None:
             self._transfer.close()
         was_a_look = self._run is not None and self._run.has_iterator and self._tracker.leave(self._run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import secrets
@@ -14,8 +15,8 @@ from torch.utils.data import DistributedSampler
 from fastshard.loader.indices import inner_sampler
 from fastshard.loader.sharing import allow_split, base_of, may_end_unevenly
 from fastshard.ranks.board import Board, group_board
-from fastshard.ranks.equal_steps import EqualSteps, Steps
-from fastshard.ranks.peers import Peers
+from fastshard.ranks.equal_steps import UNCOUNTED, EqualSteps
+from fastshard.ranks.peers import Channel
 
 
 class Step(NamedTuple):
@@ -74,15 +75,13 @@ def evened(steps: Iterator[Step], board: Board) -> Iterator[Step]:
     spare = copy.deepcopy(first) or [None]  # type: ignore[list-item]
     if len(having) < len(starts):
         dist.broadcast_object_list(spare, having[0])
-    peers = Peers(board, starts[0][1], "", 0)
 
     def padding() -> Iterator[Step]:
         return (copy.deepcopy(spare[0])._replace(real=0) for _ in itertools.count())
 
-    try:
-        yield from EqualSteps(itertools.chain(first, steps), 0, Steps(None, False, True), peers, lambda: True, padding)
-    finally:
-        peers.close(ended=False)
+    channel = Channel(board, starts[0][1], "")
+    with contextlib.closing(EqualSteps(itertools.chain(first, steps), UNCOUNTED, padding, channel)) as even:
+        yield from even
 
 
 def padded(loader: Any) -> Iterator[tuple[Any, int]]:

@@ -33,8 +33,8 @@ from fastshard.plan.notes import Notes
 from fastshard.pool.collate import faster
 from fastshard.pool.pool import Pool
 from fastshard.ranks.board import digest, group_board
-from fastshard.ranks.equal_steps import EqualSteps, Steps
-from fastshard.ranks.peers import Peers
+from fastshard.ranks.equal_steps import UNCOUNTED, EqualSteps, Steps
+from fastshard.ranks.peers import Channel
 from fastshard.shards.spool import Spool
 from fastshard.stages.stage import identity
 from fastshard.stages.trace import Enclosure, Trace
@@ -86,7 +86,7 @@ def as_padding(rounds: Iterator[Iterator[Delivery]], stats: Stats) -> Iterator[D
 
 class Started(NamedTuple):
     deliveries: Iterator[Delivery]
-    peers: Peers | None = None
+    equal_steps: EqualSteps | None = None
     post_place: PlacePoster | None = None
     steps: int | None = None  # if all ranks know them
 
@@ -132,16 +132,16 @@ class Starter:
         started = self._iterable(run, begin)
         done = run.position.mark.batches if run.position.mark else 0
         steps = self._steps(run) if evens else None
-        deliveries, peers, poster = self.read_ahead(started.deliveries), None, None
-        if board is not None and plan is not None and plan.may_vary and run.chunking and run.chunking.lane.world > 1:
-            (poster := PlacePoster(board, callsign, run.chunking.lane.rank, run))()
-        if board is not None and (poster or (steps and steps.pads and (plan is None or plan.may_vary))):
-            peers = Peers(board, callsign, digest((run.epoch, *run.nested[:1])), done, poster)
-        if steps is not None:
-            rounds = (self._iterable(run, begin._replace(padding=number)).deliveries for number in itertools.count(1))
-            padding = functools.partial(as_padding, rounds, run.stats)
-            deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost, padding, quiet=plan is None)
-        return Started(replayed(deliveries, run, done), peers, poster, steps and steps.common)
+        channel = poster = None
+        if board is not None:
+            if plan is not None and plan.may_vary and run.chunking and run.chunking.lane.world > 1:
+                (poster := PlacePoster(board, callsign, run.chunking.lane.rank, run))()
+            epoch = digest((run.epoch, *run.nested[:1]))
+            channel = Channel(board, callsign, epoch, plan is None or plan.may_vary, poster)
+        rounds = (self._iterable(run, begin._replace(padding=number)).deliveries for number in itertools.count(1))
+        deliveries, padding = self.read_ahead(started.deliveries), functools.partial(as_padding, rounds, run.stats)
+        even = EqualSteps(deliveries, steps, padding, channel, done=done, lost=lambda: run.lost, quiet=plan is None)
+        return Started(replayed(iter(even), run, done), even, poster, steps and steps.common)
 
     def _steps(self, run: Run) -> Steps | None:
         work, plan = self.work, self.work.plan
@@ -150,7 +150,7 @@ class Starter:
             varies = any(
                 plan.evens and plan.may_vary and getattr(plan.source, "split", None) is not True for plan in plans
             )
-            return Steps(None, False, True) if varies else None
+            return UNCOUNTED if varies else None
         readers, lane = 1 if work.kind is Kind.PLANNED else work.workers, plan.lane()
         each = [plan.steps(run.epoch, lane._replace(worker=worker, workers=readers)) for worker in range(readers)]
         commons = [steps.common for steps in each if steps is not None and steps.common is not None]

@@ -29,7 +29,7 @@ from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
 from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import EqualSteps, Steps
-from fastshard.ranks.peers import Peers
+from fastshard.ranks.peers import Channel
 from fastshard.stages.batches import Batched
 from fastshard.stages.fluent import FluidInterface
 from fastshard.stages.stage import runs_user_code
@@ -147,7 +147,7 @@ class WebLoader(DataPipeline, FluidInterface):
             tracker.evens, tracker.aside = True, None
 
     def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, bool]:
-        """What the ranks' steps must come to, the batch of each pass to halve, and whether ranks must confer."""
+        """What the ranks' steps must come to, the batch of each pass to halve, and whether a rank may stray."""
         inner = self._loader.checkpointer()
         if (source := inner.work.plan) is None or plan.passes is None or plan.limit is not None or not source.evens:
             return None, None, False
@@ -158,8 +158,7 @@ class WebLoader(DataPipeline, FluidInterface):
             steps = steps._replace(common=steps.common * plan.passes if is_counted else None)
         own = halved is not None and halved[0] in plan.stages and inner.work.kind is Kind.PLANNED
         varies = source.may_vary or runs_user_code(plan.stages) or any(map(skips, plan.stages))
-        asks = steps is not None and steps.pads and (varies or steps.common is None)
-        return steps, halved[1] if halved and own else None, asks
+        return steps, halved[1] if halved and own else None, varies
 
     def _padding(self, plan: Plan, run: Run) -> Iterator[Delivery]:
         def deliveries(number: int) -> Iterator[Delivery]:
@@ -184,22 +183,21 @@ class WebLoader(DataPipeline, FluidInterface):
         checkpointer = RoundCheckpointer(self, tracker, loader.checkpointer())
         tracker.give_back_peek(counter, self.__len__)
         run = checkpointer.begin()
-        start, (steps, halved, asks), board = run.position.mark, self._steps(plan), group_board()
+        start, (steps, halved, varies), board = run.position.mark, self._steps(plan), group_board()
         tracker.claim(run, counter)
         rounds = Rounds(
             loader, plan, mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0]), halved, self._open_pass
         )
         deliveries, done = checkpointer.noting_start(run, rounds, start), start.batches if start else 0
-        peers = post = None
+        channel = post = None
         if board is not None:
             callsign = board.callsign(checkpointer.inner.work.name, checkpointer.inner.counter.id)
             post = checkpointer.poster(board, callsign, run) if checkpointer.ranks_may_part else None
-            peers = Peers(board, f"{callsign}/rounds", digest(run.epoch), done, post) if asks or post else None
-        if steps is not None:
-            padding = functools.partial(self._padding, plan, run)
-            deliveries = EqualSteps(deliveries, done, steps, peers, lambda: run.lost or loader.stats.lost, padding)
+            channel = Channel(board, f"{callsign}/rounds", digest(run.epoch), varies, post)
+        padding = functools.partial(self._padding, plan, run)
+        even = EqualSteps(deliveries, steps, padding, channel, done=done, lost=lambda: run.lost or loader.stats.lost)
         try:
-            for item, keys, _, mark in replayed(deliveries, run, done):
+            for item, keys, _, mark in replayed(iter(even), run, done):
                 outbox, position = [item], run.position
                 del item
                 run.lost_before = run.lost_before or rounds.lost
@@ -207,8 +205,8 @@ class WebLoader(DataPipeline, FluidInterface):
                 tracker.current = tracker.latest = run
                 if run.position.batches == plan.limit:
                     checkpointer.carry_over(run, rounds)
-                    if board is not None and post is not None and peers is not None:
-                        peers.close(ended=True)  # so that this post is the last
+                    if board is not None and post is not None:
+                        even.close(ended=True)  # so that this post is the last
                         checkpointer.poster(board, callsign, run)()
                 yield outbox.pop()
             if run.position.batches == plan.limit:
@@ -218,5 +216,4 @@ class WebLoader(DataPipeline, FluidInterface):
                 warnings.warn(loader.stats.describe_losses(), stacklevel=2)
         finally:
             tracker.leave(run)
-            if peers is not None:
-                peers.close(ended=False)
+            even.close()

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fastshard.ranks.peers import Peers
+from fastshard.ranks.peers import Channel, Peers
 
 
 class Steps(NamedTuple):
@@ -17,29 +17,45 @@ class Steps(NamedTuple):
     pads: bool  # samples may be repeated
 
 
+UNCOUNTED = Steps(None, trims=False, pads=True)
+_AS_THEY_COME = Steps(None, trims=False, pads=False)
+
+
 class EqualSteps:
     """`items`, and then `padding` for as long as another rank has a batch. `done` items came before the first.
 
-    While `lost()` is false the counts hold, and no other rank is asked. `quiet` leaves the rest to the caller.
+    While `lost()` is false the counts hold, and no other rank is asked. Without `steps` nothing is padded. The ranks
+    talk on `channel` only if they may have to, and then the owner must `close` this. `quiet` leaves what would need
+    a channel to the caller.
     """
 
     def __init__(
         self,
         items: Iterator[Any],
-        done: int,
-        steps: Steps,
-        peers: Peers | None,
-        lost: Callable[[], bool],
+        steps: Steps | None,
         padding: Callable[[], Iterator[Any]],
+        channel: Channel | None,
+        *,
+        done: int = 0,
+        lost: Callable[[], bool] = lambda: True,
         quiet: bool = False,
     ) -> None:
-        self._items, self._done, self._steps = items, done, steps
-        self._peers, self._lost, self._start_padding = peers, lost, padding
+        self._items, self._done, self._steps = items, done, steps or _AS_THEY_COME
+        self._lost, self._start_padding = lost, padding
+        self._peers = None
+        if channel is not None:
+            may_ask = self._steps.pads and (self._steps.common is None or channel.may_stray)
+            self._peers = Peers(channel, done) if may_ask or channel.post_place else None
         self._padding: Iterator[Any] | None = None
         self._failed, self._quiet = False, quiet
 
-    def __iter__(self) -> EqualSteps:
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        return self._items if self._steps is _AS_THEY_COME and self._peers is None else self
+
+    def close(self, ended: bool = False) -> None:
+        """Says that this rank has left the epoch or, with `ended`, that it has no more batches."""
+        if self._peers is not None:
+            self._peers.close(ended)
 
     def __next__(self) -> Any:
         try:
@@ -54,8 +70,7 @@ class EqualSteps:
                 self._items, self._padding = iter(()), self._padding or self._start_padding()
                 item = next(self._padding)
         except StopIteration:
-            if self._peers is not None:
-                self._peers.close(ended=True)
+            self.close(ended=True)
             raise
         except BaseException:
             self._failed = True

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastshard.ranks.board import POLL_SECONDS, Board
 from fastshard.ranks.rank_check import SLACK
@@ -17,23 +17,27 @@ MOST_SECONDS_BETWEEN_PLACES = 2.0  # of training that a resume from another rank
 PATIENCE_WITH_ABSENT, PATIENCE_WITH_BEGUN = 10.0, 300.0
 
 
+class Channel(NamedTuple):
+    """Where the ranks talk about one epoch of one dataset, which all of them know by `name` and `epoch`."""
+
+    board: Board
+    name: str
+    epoch: str
+    may_stray: bool = True  # whether a rank may take other steps than counts foresee
+    post_place: Callable[[], None] | None = None  # called now and then while the epoch runs
+    patience: float = PATIENCE_WITH_BEGUN
+
+
 class Peers:
-    """One run of the dataset known as `name`; `epoch` names its epoch. The owner counts in `steps` its batches.
+    """One run of a channel's epoch. The owner counts its batches in `steps`.
 
     A rank has one note for a dataset. It says which attempt at the epoch this is, and how the rank's last run ended.
     """
 
-    def __init__(
-        self,
-        board: Board,
-        name: str,
-        epoch: str,
-        steps: int,
-        post_place: Callable[[], None] | None = None,
-        patience: float = PATIENCE_WITH_BEGUN,
-    ) -> None:
-        self.steps, self._patience = steps, patience
-        self._board, self._name, self._post_place = board, f"steps/{name}", post_place
+    def __init__(self, channel: Channel, steps: int) -> None:
+        board, epoch = channel.board, channel.epoch
+        self.steps, self._patience = steps, channel.patience
+        self._board, self._name, self._post_place = board, f"steps/{channel.name}", channel.post_place
         (last,) = board.read(self._name, [board.rank])
         self._before = last and ({**last, "before": None} if last["ended"] else last["before"])
         again = self._before and self._before["epoch"] == epoch
