@@ -115,9 +115,7 @@ class Tracker:
         self.loaded_state: dict[str, Any] | None = None
         self.evens, self._was_read = True, False
         self.aside: Run | None = None
-        self.stopped_at: dict[
-            int, Callable[..., dict[str, Any]]
-        ] = {}  # by epoch, the state that a WebLoader goes on from
+        self.stopped_at: dict[int, Mark] = {}  # by epoch, where a WebLoader goes on
         self._loaded: Run | None = None
         self._peeked: tuple[Run, int] | None = None  # the loaded run, and the `set_epoch` calls before it was taken
         self._claimed = 0, 0  # the counter's value and `set_epoch` calls after the latest claim

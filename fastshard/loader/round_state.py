@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
@@ -16,17 +17,19 @@ from fastshard.loader import state_v1
 from fastshard.loader.places import posts_of_others
 from fastshard.loader.progress import Position, Run, Tracker, digest_keys
 from fastshard.loader.resuming import Saved
-from fastshard.loader.rounds import Round, Rounds, samples_in_epoch, why_no_rounds
+from fastshard.loader.rounds import Round, Rounds, full_round, samples_in_epoch, why_no_rounds
 from fastshard.loader.state import Checkpointer
 from fastshard.loader.state_format import State, after_batches, next_epoch, packed, refuse_differences, version_of
-from fastshard.plan.counting import UNDOING, first_unpredictable, skips
+from fastshard.plan.counting import UNDOING, first_unpredictable, keeps_partial, skips
 from fastshard.plan.cursor import Mark
+from fastshard.plan.lengths import NoLength, length_of
 from fastshard.plan.order import Epoch
+from fastshard.plan.plan import Plan
 from fastshard.ranks.board import Board
 
 
 def _at_start(loader_state: Callable[..., State]) -> Mark:
-    return Mark(0, Round(0, 0, 0, loader_state))
+    return Mark(0, Round(0, 0, loader_state))
 
 
 def _fixed(state: State) -> Callable[..., State]:
@@ -41,6 +44,21 @@ def _migrated(state: Mapping[str, Any], epoch: Epoch) -> State:
     details = {"layout": state["loader"]["layout"], "marks": [[0, 0, 0, 0, 0, 0]], "keys": None, "lost": False}
     details["loader states"] = [{**state["loader"], "dataset_states": None}]
     return packed(epoch._replace(number=state["epoch"]), state["batches"], {**details, "goes on": None, "others": {}})
+
+
+def _marks_in(details: Mapping[str, Any], plan: Plan) -> Iterator[Mark]:
+    for at, turn, number, extent, skip, which in details["marks"]:
+        if type(extent) is int:  # earlier states have what had been read, and their rounds ended with the epoch
+            left, size = samples_in_epoch(plan) - extent, full_round(plan.stages)
+            extent = [min(size, left) if left > 0 and at else size * bool(at), None]
+        yield Mark(at, Round(turn, number, _fixed(details["loader states"][which]), *extent), skip)
+
+
+def _next_start(details: Mapping[str, Any]) -> Mark | None:
+    if details["goes on"] is None:
+        return None
+    size, origin, skip = details.get("goes on inside", (0, None, 0))
+    return Mark(0, Round(0, 0, _fixed(details["goes on"]), size, origin), skip)
 
 
 @dataclass
@@ -64,23 +82,33 @@ class RoundCheckpointer:
     def _loaders_next_epoch(self) -> Callable[..., State]:
         return functools.partial(self.inner.state_at, self.inner.next_run(), Position(), False)
 
-    def _start(self) -> Callable[..., State] | None:
-        """The loader's state at the next epoch's start, if that is not the start of its own next epoch."""
+    def _start(self) -> Mark | None:
+        """Where the next epoch starts, if that is not the start of the loader's own next epoch."""
         number, plan, inner = self.loader.epoch_counter.value, self.loader.plan(), self.inner.work
         if number in self.tracker.stopped_at or not (number and plan.is_short and self.inner.seeks):
             return self.tracker.stopped_at.get(number)
         # `set_epoch` has jumped, so counts must say where the epochs before this one would have stopped.
-        assert inner.plan is not None
-        size = math.prod(inner.plan.batch_sizes) if any(type(stage) in UNDOING for stage in plan.stages) else 1
-        epoch, batches = 0, number * -(-samples_in_epoch(plan) // size)
-        if inner.plan.limit or not (inner.plan.passes is None or inner.plan.is_resampled) or inner.plan.continues:
-            try:
-                epoch, batches = divmod(batches, inner.dataset.length_under(inner.batcher, inner.workers) or 1)
-            except TypeError:
-                return None
+        assert inner.plan is not None and plan.limit is not None
         if not inner.plan.is_foreseeable:
             return None
-        return _fixed(after_batches(self.inner.state_at(Run(inner.epoch(epoch)), Position(), False), batches))
+        undoing = [stage for stage in plan.stages if type(stage) in UNDOING]
+        size, epoch, taken = math.prod(inner.plan.batch_sizes) if undoing else 1, 0, number * samples_in_epoch(plan)
+        if inner.plan.limit or not (inner.plan.passes is None or inner.plan.is_resampled) or inner.plan.continues:
+            try:
+                period = size * inner.dataset.length_under(inner.batcher, inner.workers)
+            except TypeError:
+                return None
+            with contextlib.suppress(NoLength):  # the last batch may be short
+                period = min(period, length_of(inner.plan, lambda: inner.epoch(0), inner.workers, undoing))
+            step = samples_in_epoch(plan) // plan.limit  # a batch does not span two passes
+            steps = -(-period // step) if keeps_partial(plan.stages) else period // step
+            epoch, done = divmod(number * plan.limit, steps or 1)
+            taken = done * step
+        batches, skip = divmod(taken, size)
+        state = _fixed(after_batches(self.inner.state_at(Run(inner.epoch(epoch)), Position(), False), batches))
+        if not skip or why_no_rounds(plan.stages) is not None:
+            return _at_start(state)
+        return Mark(0, Round(0, 0, state, 1, (self.loader.numbered_epoch(number).seed, epoch, batches)), skip)
 
     def begin(self) -> Run:
         """The next run, with the loader brought to its start."""
@@ -92,8 +120,8 @@ class RoundCheckpointer:
             return run
         run = Run(self.loader.numbered_epoch(counter.value))
         if (start := self._start()) is not None:
-            self.inner.load(state := start(others=False))
-            run.position = Position(mark=_at_start(_fixed(state)))
+            self.inner.load(state := start.cursor.loader_state(others=False))
+            run.position = Position(mark=start._replace(cursor=start.cursor._replace(loader_state=_fixed(state))))
         elif self.tracker.current is not None and self.inner.tracker.pending(self.inner.counter) is not None:
             # The last epoch was resumed at its very end, so the loader never took up the state that it was given.
             self.inner.tracker.load(None, None)
@@ -115,15 +143,16 @@ class RoundCheckpointer:
         if rounds.batches is not None and self.inner.seeks:
             inner = rounds.batches.run
             there = functools.partial(self.inner.state_at, inner, inner.position)
-            self.tracker.stopped_at = {run.epoch.number + 1: self._loaders_next_epoch() if inner.ended else there}
+            start = rounds.unfinished or _at_start(self._loaders_next_epoch() if inner.ended else there)
+            self.tracker.stopped_at = {run.epoch.number + 1: start}
 
     def state(self, between_epochs: bool = False) -> State:
         counter, run = self.loader.epoch_counter, self.tracker.running
         if (loaded := self.tracker.loaded_state) is not None and loaded["epoch"] == counter.value:
             return copy.deepcopy(loaded)
         if run is None or between_epochs:
-            begins = self._start() or _fixed(self.inner.state(between_epochs=True))
-            run = Run(self.loader.numbered_epoch(counter.value), begins=_at_start(begins))
+            begins = self._start() or _at_start(_fixed(self.inner.state(between_epochs=True)))
+            run = Run(self.loader.numbered_epoch(counter.value), begins=begins)
         return self.state_of(run)
 
     def state_of(self, run: Run, others: bool = True) -> State:
@@ -134,9 +163,13 @@ class RoundCheckpointer:
         posted = posts_of_others("rounds", self.inner.work.name, self.inner.counter.id) if others else []
         details = {
             "layout": self.inner.layout(),
-            "marks": [[at, *cursor[:3], skip, readers.index(cursor.loader_state)] for at, cursor, skip in marks],
+            "marks": [
+                [at, turn, number, extent, skip, readers.index(read)]
+                for at, (turn, number, read, *extent), skip in marks
+            ],
             "loader states": [{**state, "dataset_states": None} for state in states],
-            "goes on": goes_on and goes_on(others=others),
+            "goes on": goes_on and goes_on.cursor.loader_state(others=others),
+            "goes on inside": goes_on and [goes_on.cursor.size, goes_on.cursor.origin, goes_on.skip],
             "keys": digest_keys(position.keys),
             "lost": run.lost_before,
             "others": {rank: text for rank, epoch, text in posted if run.epoch.number - epoch in (0, 1)},
@@ -167,18 +200,17 @@ class RoundCheckpointer:
         states = details["loader states"]
         for inner, own in zip(states, state["dataset_states"] or ()) if is_savers else ():
             inner["dataset_states"] = own
-        marks = [
-            Mark(at, Round(turn, number, read, _fixed(states[which])), skip)
-            for at, turn, number, read, skip, which in details["marks"]
-        ]
+        marks, goes_on = list(_marks_in(details, loader.plan())), _next_start(details)
         same_epoch, batches = details["epoch"] == state["epoch"], state["batches"]
         if not same_epoch:
             inner = marks[-1].cursor.loader_state()
             for _ in range(state["epoch"] - details["epoch"]):
                 inner = next_epoch(inner)
-            marks = [_at_start(_fixed(details["goes on"] or inner))]
+            marks = [goes_on or _at_start(_fixed(inner))]
         saved = Saved(details, layout, is_inside=batches > 0)
         saved.require_same("world_size batch_size", "stages follow the loader")
+        if not batches and saved.differs_in("world_size batch_size"):  # a round would not be the same again
+            marks = [_at_start(marks[0].cursor.loader_state)]
         run = Run(Epoch(state["seed"], state["epoch"]), begins=marks[0], resumed_at=batches)
         run.own_rank, run.lost_before = not saved.differs_in("rank"), details["lost"] and same_epoch
         run.replay_reason = why_no_rounds(stages)
@@ -199,6 +231,4 @@ class RoundCheckpointer:
         loader.default_seed.restore(state["seed"])
         loader.epoch_counter.set(state["epoch"])
         self.tracker.load(run, state)
-        self.tracker.stopped_at = (
-            {state["epoch"] + 1: _fixed(details["goes on"])} if same_epoch and details["goes on"] else {}
-        )
+        self.tracker.stopped_at = {state["epoch"] + 1: goes_on} if same_epoch and goes_on else {}

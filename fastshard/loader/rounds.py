@@ -2,6 +2,7 @@
 
 The stages before the first batcher start afresh in each round, and that batcher holds nothing between two batches. So a
 position is a round, and the number of its samples that have been taken. A pass is one round if a stage forbids this.
+Rounds shrink towards the end of a `with_epoch`, and the next epoch resumes the last one if it has samples left.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from fastshard.loader.state_format import State
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.counting import UNDOING, batchers, is_one_to_one
 from fastshard.plan.cursor import Mark
+from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
 from fastshard.stages.batches import Batched
 from fastshard.stages.chain import connect, informed, prepared, taken_out
@@ -40,13 +43,15 @@ BUFFERS_IN_A_ROUND = 8
 class Round(NamedTuple):
     """Round `number` of pass `turn`. `loader_state()` gives the loader's state at its start.
 
-    `read` is what the epoch's earlier rounds took from the loader.
+    It ends with the batch that brings it to `size`, which is 0 until it has begun. A round that may be shared by two
+    epochs has an `origin`, from which its draws follow in place of its epoch, turn and number.
     """
 
     turn: int
     number: int
-    read: int
     loader_state: Callable[..., State]
+    size: int = 0
+    origin: Sequence[int] | None = None
 
 
 def _batcher_at(stages: Sequence[Any]) -> int:
@@ -61,9 +66,17 @@ def why_no_rounds(stages: Sequence[Any]) -> str | None:
     return f"stage {name_of(unfit[0])} after the loader may hold items" if unfit else None
 
 
-def samples_in_epoch(plan: Plan) -> int:
-    """What the first batcher takes in an epoch of `with_epoch`, or 0 without one."""
-    return (plan.limit or 0) * math.prod(stage.batchsize for stage in batchers(plan.stages))
+def samples_in_epoch(plan: Plan, done: int = 0) -> int:
+    """What the first batcher takes in an epoch of `with_epoch` after `done` batches, or 0 without one."""
+    return 0 if plan.limit is None else (plan.limit - done) * math.prod(s.batchsize for s in batchers(plan.stages))
+
+
+def full_round(stages: Sequence[Any]) -> int:
+    """The size of a round that no epoch's end cuts short."""
+    if why_no_rounds(stages) is not None:
+        return sys.maxsize
+    window = max((window_of(stage) or 1 for stage in stages[: _batcher_at(stages)]), default=1)
+    return 1 if window == 1 else BUFFERS_IN_A_ROUND * window
 
 
 class Rounds:
@@ -73,12 +86,13 @@ class Rounds:
         self,
         loader: DataLoader[Any],
         plan: Plan,
+        epoch: Epoch,
         seed: int,
         halved: int | None,
         open_pass: Callable[[], LoaderIterator],
     ) -> None:
         self._loader, self._plan, self._seed, self._halved, self._open_pass = loader, plan, seed, halved, open_pass
-        self._checkpointer = loader.checkpointer()
+        self._epoch, self._checkpointer = epoch, loader.checkpointer()
         self._trace = Trace(Enclosure(loader.fuse))
         stages = informed(plan.stages, loader.collate_fn is default_collate)
         self._seeks = why_no_rounds(stages) is None
@@ -89,12 +103,11 @@ class Rounds:
         self._head_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
         self._tail_draws = OwnGenerators() if runs_user_code(stages[at:]) else None
         self._by_samples = any(type(stage) in UNDOING for stage in stages[:at])
-        window = max((window_of(stage) or 1 for stage in stages[:at]), default=1)
-        self._round_size = math.inf if not self._seeks else 1 if window == 1 else BUFFERS_IN_A_ROUND * window
-        # A round ends where the epoch is expected to, so that its shuffle buffer is not thrown away.
-        self._needed = samples_in_epoch(plan) or math.inf
-        self._read = 0
+        self._full_round = full_round(stages)
+        self._wanted = 0  # the samples that would complete a `with_epoch`
         self._round: Round | None = None
+        self._rest: Iterator[Any] = iter(())  # of the round
+        self.unfinished: Mark | None = None  # where the next epoch begins, if that is inside a round
         self.first_round: Round | None = None
         self._taken, self._is_halving = 0, False
         self.batches: LoaderIterator | None = None
@@ -115,45 +128,65 @@ class Rounds:
         with self._as_the_trainer():
             return next(batches, self)
 
-    def _inputs(self, batches: LoaderIterator, first: list[Any]) -> Iterator[Any]:
-        loader, trace, size = self._loader, self._trace, 0
+    def _key_of(self, batches: LoaderIterator) -> Any:
+        keys = batches.last_keys
+        return keys[0] if len(keys) == 1 and self._loader.batch_sampler is None else keys
+
+    def _units(self, key: Any) -> int:
+        return count_samples(key) if self._by_samples else 1
+
+    def _inputs(self, batches: LoaderIterator, first: list[Any], size: int) -> Iterator[Any]:
         for item in itertools.chain(taken_out(first), map(self._next_of, itertools.repeat(batches))):
             if item is self:
                 return
-            keys = batches.last_keys
-            trace.key = keys[0] if len(keys) == 1 and loader.batch_sampler is None else keys
-            size += (units := count_samples(trace.key) if self._by_samples else 1)
-            self._read += units
-            is_last = size >= self._round_size or (self._seeks and 0 <= self._read - self._needed < units)
+            self._trace.key = key = self._key_of(batches)
+            size -= self._units(key)
             yield item
-            if is_last:
+            if size <= 0:
                 return
 
-    def _samples(self, turn: int, first: int, skip: int) -> Iterator[Any]:
+    def _extent(self, batches: LoaderIterator, anchor: Position) -> tuple[int, Sequence[int] | None]:
+        """A new round's size and origin. It stops short of the epoch's end, so that little must be loaded twice."""
+        if self._plan.limit is None or not self._seeks:
+            return self._full_round, None
+        if (size := self._wanted - self._units(self._key_of(batches)) + 1) > 0:
+            return min(size, self._full_round), None
+        return 1, (self._epoch.seed, batches.run.epoch.number, anchor.batches)
+
+    def _seed_of(self, current: Round) -> int:
+        if current.origin is None:
+            return mix_seed(self._seed, current.turn, current.number)
+        seed, *place = current.origin
+        return mix_seed(mix_seed(seed, self._checkpointer.work.place[0]), *place)
+
+    def _samples(self, turn: int, resumed: Round | None, skip: int) -> Iterator[Any]:
         with self._as_the_trainer():
             batches = self.batches = self._open_pass()
-        for number in itertools.count(first):
+        for number in itertools.count(resumed.number if resumed else 0):
             run, anchor = batches.run, batches.run.position
-            if self._head_draws is not None:
-                self._head_draws.seed(mix_seed(self._seed, turn, number))
             if (item := self._next_of(batches)) is self:
                 return
             run, anchor = batches.run, anchor if batches.run is run else Position()
             run.kept = (*run.kept[-1:], *filter(None, [anchor.mark]))
-            self._round = Round(turn, number, self._read, functools.partial(self._checkpointer.state_at, run, anchor))
+            size, origin = (resumed.size, resumed.origin) if resumed and resumed.size else self._extent(batches, anchor)
+            self._round = Round(turn, number, functools.partial(self._checkpointer.state_at, run, anchor), size, origin)
             self.first_round = self.first_round or self._round
-            inputs, self._taken = self._inputs(batches, [item]), 0
+            seed = self._seed_of(self._round)
+            if self._head_draws is not None:
+                self._head_draws.seed(seed)
+            self._rest, self._taken = connect(self._inputs(batches, [item], size), self._head, seed), 0
             del item
-            for sample in connect(inputs, self._head, mix_seed(self._seed, turn, number)):
+            for sample in self._rest:
                 self._taken += 1
                 if self._taken > skip:
+                    self._wanted -= 1
                     yield sample
             if self._trace.stopped or not self._seeks:
                 return
-            skip = 0
+            resumed, skip = None, 0
 
-    def _pass(self, turn: int, first: int, skip: int, done: int) -> Iterator[Any]:
-        samples = self._samples(turn, first, skip)
+    def _pass(self, turn: int, resumed: Round | None, skip: int, done: int) -> Iterator[Any]:
+        samples = self._samples(turn, resumed, skip)
         if self._batcher is None:
             return samples
         halved = None if self._halved is None else self._halved - done % (self._halved + 2)
@@ -169,13 +202,25 @@ class Rounds:
                 self._tail_draws.seed(mix_seed(self._seed, *self._round[:2], self._taken, len(group)))
             return list(connect(iter([self._batcher.collate(group)]), self._tail, 0))
 
+    def _note_what_is_left(self) -> None:
+        """After the last batch of a `with_epoch`."""
+        # An error is about a sample of the next epoch, which will raise it.
+        with contextlib.suppress(Exception), Fetching(self._trace), self._head_draws or contextlib.nullcontext():
+            if next(self._rest, self) is self:
+                return
+        last = self._round
+        assert last is not None
+        origin = last.origin or (self._epoch.mixed, last.turn, last.number)
+        self.unfinished = Mark(0, last._replace(turn=0, number=0, origin=origin), self._taken)
+
     def deliveries(self, start: Mark | None) -> Iterator[Delivery]:
         """From `start`, to which the loader has been brought."""
         plan, trace, fetching = self._plan, self._trace, Fetching(self._trace)
-        batches, (turn, number, self._read, _), skip = start or (0, (0, 0, 0, None), 0)
-        may_be_empty = start is not None
+        batches, resumed, skip = start or (0, None, 0)
+        turn, may_be_empty = resumed.turn if resumed else 0, start is not None
+        self._wanted = samples_in_epoch(plan, batches)
         while (plan.passes is None or turn < plan.passes) and batches != plan.limit:
-            items, before, skipped = self._pass(turn, number, skip, batches), batches, trace.skipped
+            items, before, skipped = self._pass(turn, resumed, skip, batches), batches, trace.skipped
             while batches != plan.limit:
                 try:
                     with fetching, self._head_draws or contextlib.nullcontext():
@@ -191,12 +236,16 @@ class Rounds:
                         self._loader.stats.add_losses(*counts)
                 batches, key = batches + 1, trace.key
                 mark = Mark(batches, self._round, self._taken) if self._seeks and not self._is_halving else None
+                if plan.limit is not None and self._seeks:
+                    self._wanted = samples_in_epoch(plan, batches)
+                    if batches == plan.limit:
+                        self._note_what_is_left()
                 yield Delivery(outbox.pop(), key if type(key) is list else [key], count_samples(key), mark)
             if batches == before and not may_be_empty and batches != plan.limit:
                 if skipped and plan.passes is None:
                     raise nothing_gets_through(trace.last_error)
                 return
-            turn, number, skip, may_be_empty, self._is_halving = turn + 1, 0, 0, False, False
+            turn, resumed, skip, may_be_empty, self._is_halving = turn + 1, None, 0, False, False
 
     @property
     def lost(self) -> bool:

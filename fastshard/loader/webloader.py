@@ -168,7 +168,8 @@ class WebLoader(DataPipeline, FluidInterface):
             aside = functools.partial(
                 self._open_pass, Run(Epoch(seed, 0, padding=True), nested=nested, has_iterator=False)
             )
-            return Rounds(self._loader, dataclasses.replace(plan, passes=1), seed, None, aside).deliveries(None)
+            once = dataclasses.replace(plan, passes=1)
+            return Rounds(self._loader, once, run.epoch, seed, None, aside).deliveries(None)
 
         return as_padding(map(deliveries, itertools.count()), self._loader.stats)
 
@@ -185,9 +186,8 @@ class WebLoader(DataPipeline, FluidInterface):
         run = checkpointer.begin()
         start, (steps, halved, varies), board = run.position.mark, self._steps(plan), group_board()
         tracker.claim(run, counter)
-        rounds = Rounds(
-            loader, plan, mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0]), halved, self._open_pass
-        )
+        seed = mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0])
+        rounds = Rounds(loader, plan, run.epoch, seed, halved, self._open_pass)
         deliveries, done = checkpointer.noting_start(run, rounds, start), start.batches if start else 0
         channel = post = None
         if board is not None:

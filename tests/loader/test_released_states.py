@@ -52,6 +52,7 @@ PROGRAMS = {
     "generator": lambda urls: loader(numbers(urls).compose(iter)),
     "after the loader": lambda urls: fs.WebLoader(numbers(urls), 5, num_workers=2).unbatched().shuffle(9).batched(6),
     "hand-built": lambda urls: loader(hand_built(urls)),
+    "short after the loader": lambda urls: PROGRAMS["after the loader"](urls).with_epoch(10),
 }
 
 
@@ -67,7 +68,9 @@ def urls(tmp_path_factory):
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_released_state_gives_the_rest_of_its_epoch(urls, version, name):
-    state, owed = json.loads((STATES / f"{version}.json").read_text())[name]
+    if name not in (states := json.loads((STATES / f"{version}.json").read_text())):
+        pytest.skip("no such state was recorded with that release")
+    state, owed = states[name]
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         (again := PROGRAMS[name](urls)).load_state_dict(state)

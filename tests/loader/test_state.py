@@ -189,11 +189,12 @@ def test_set_epoch_after_a_state_from_the_last_batch_goes_on_behind_a_filter(sha
 
 
 @pytest.mark.parametrize("stage", [lambda loader: loader, lambda loader: loader.select(lambda s: s[0] % 4)])
-def test_short_epochs_after_a_loader_resume_at_every_cut(tmp_path, stage):
+@pytest.mark.parametrize("size", [4, 5])
+def test_short_epochs_after_a_loader_resume_at_every_cut(tmp_path, stage, size):
     urls = make_shards(tmp_path, [20, 17])
 
     def make():
-        return stage(fs.WebLoader(numbers(urls), 4).unbatched()).shuffle(5).batched(8).with_epoch(7)
+        return stage(fs.WebLoader(numbers(urls), size).unbatched()).shuffle(5).batched(8).with_epoch(7)
 
     loader, epochs, states = make(), [[], [], []], []
     for number, epoch in enumerate(epochs):
@@ -211,6 +212,19 @@ def test_a_rebuilt_loader_goes_on_where_set_epoch_says(shards):
         return flat(loader)
 
     assert len({label for number in range(5) for label in epoch(number)}) == 200
+
+
+@pytest.mark.parametrize("size", [5, 30])
+def test_set_epoch_finds_an_epoch_that_begins_inside_a_loaders_batch(tmp_path, size):
+    urls = make_shards(tmp_path, [20, 17])
+
+    def make():
+        return fs.WebLoader(numbers(urls), size).unbatched().shuffle(4).batched(4).with_epoch(3)
+
+    unbroken = make()
+    for number in range(8):
+        (rebuilt := make()).set_epoch(number)
+        assert steps(rebuilt) == steps(unbroken), number
 
 
 def test_stages_after_a_loader_leave_its_sampler_new_seeds():

@@ -45,6 +45,12 @@ SHORT = {
     "after the loader": lambda urls: (
         fs.WebLoader(numbers(urls, seed=1).batched(5), None).unbatched().shuffle(9).batched(10).with_epoch(3)
     ),
+    "inside a loader's batch": lambda urls: (
+        fs.WebLoader(numbers(urls, seed=1), 7).unbatched().shuffle(9).batched(10).with_epoch(3)
+    ),
+    "a loader's batch for many epochs": lambda urls: (
+        fs.WebLoader(numbers(urls, seed=1), 70).unbatched().batched(10).with_epoch(3)
+    ),
 }
 
 
@@ -53,6 +59,19 @@ SHORT = {
 def test_short_epochs_add_up_to_a_pass(urls, name, place):
     loader = SHORT[name](place(urls))
     assert sorted(label for _ in range(8) for label in flat(loader)) == ALL
+
+
+@pytest.mark.parametrize(
+    "stages, expected",
+    [
+        (lambda d: d.unbatched().select(lambda s: s[0] % 2), ALL[1::2]),
+        (lambda d: d.map(lambda batch: [(label,) for label in batch[0].tolist()] * 2).unlisted(), sorted(ALL * 2)),
+    ],
+    ids=["fewer", "more"],
+)
+def test_after_a_loader_an_epoch_takes_over_what_the_shuffle_held(urls, stages, expected):
+    loader = stages(fs.WebLoader(numbers(urls, seed=1), 7)).shuffle(9).batched(5).with_epoch(3)
+    assert sorted(label for _ in range(len(expected) // 15) for label in flat(loader)) == expected
 
 
 @pytest.mark.parametrize("kind", [iter, lambda dataset: torch.utils.data.DataLoader(dataset, 5, num_workers=2)])
