@@ -60,6 +60,8 @@ def resumed(start: Callable[[], Iterator[Any]], sampler: Any, run: Run, batching
         generator.set_state(run.sampler_generator)
     indices = start()
     last = collections.deque(itertools.islice(indices, run.position.batches), 1)
+    if not run.position.batches:  # a sampler draws when it is first read
+        indices = itertools.chain(list(itertools.islice(indices, 1)), indices)
     drew = not torch.equal(generator.get_state(), before)
     if generator is torch.default_generator:
         generator.set_state(before)

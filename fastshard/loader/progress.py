@@ -114,6 +114,7 @@ class Tracker:
         self.current: Run | None = None
         self.loaded_state: dict[str, Any] | None = None
         self.evens, self._was_read = True, False
+        self.shares_sampler = False  # whether all ranks' samplers draw from equal generators
         self.aside: Run | None = None
         self.stopped_at: dict[int, Mark] = {}  # by epoch, where a WebLoader goes on
         self._loaded: Run | None = None
@@ -138,13 +139,16 @@ class Tracker:
         self._loaded, self.loaded_state, self._peeked = run, state, None
         self.current, self.latest = None, Run(Epoch(0, 0))
 
-    def give_back_peek(self, counter: EpochCounter, length: Callable[[], int]) -> None:
-        """A look at one batch does not use a loaded state up, unless that batch was its epoch's last."""
+    def give_back_peek(self, counter: EpochCounter, length: Callable[[], int], ahead: int = 0) -> None:
+        """A look at one batch does not use a loaded state up, unless that batch was its epoch's last.
+
+        The reader had taken `ahead` batches more than it showed.
+        """
         peeked, self._peeked, run = self._peeked, None, self.running
-        if peeked is None or run is None or run.resumed_at is None or run.position.batches > run.resumed_at + 1:
+        if peeked is None or run is None or run.resumed_at is None or run.position.batches > run.resumed_at + 1 + ahead:
             return
         with contextlib.suppress(TypeError):
-            if run.position.batches >= length():
+            if run.position.batches - ahead >= length():
                 return
         if counter.chosen[0] == peeked[1] or counter.value == peeked[0].epoch.number:
             self._loaded = peeked[0]

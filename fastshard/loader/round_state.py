@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fastshard.datasets.epoch_counter import EpochCounter
 from fastshard.datasets.pipeline import DataPipeline
 from fastshard.engine.messages import Delivery
 from fastshard.loader import state_v1
@@ -66,6 +67,10 @@ class RoundCheckpointer:
     loader: DataPipeline
     tracker: Tracker
     inner: Checkpointer
+
+    @property
+    def counter(self) -> EpochCounter:
+        return self.loader.epoch_counter
 
     @property
     def delivered(self) -> int:
@@ -189,7 +194,10 @@ class RoundCheckpointer:
 
         return post
 
-    def load(self, state: Mapping[str, Any], load_inner: Callable[[State], None]) -> None:
+    def load(
+        self, state: Mapping[str, Any], load_inner: Callable[[State], None], halved: Callable[[], int | None]
+    ) -> None:
+        """`halved()` gives the batch that this rank makes two of, in the epoch that the loader has been brought to."""
         loader = self.loader
         state = _migrated(state, loader.numbered_epoch(0)) if version_of(state) == 1 else copy.deepcopy(dict(state))
         details, layout, stages = json.loads(state["details"]), self.inner.layout(), loader.pipeline[1:]
@@ -227,6 +235,9 @@ class RoundCheckpointer:
             # Between epochs anything may change, even if the loader then cannot go on where it stopped.
             load_inner(inner := next_epoch(mark.cursor.loader_state()))
             mark = run.begins = _at_start(_fixed(inner))
+        if not run.own_rank and mark.batches and mark.batches - 1 == halved():  # the saver's batch was a whole one
+            mark = max((each for each in marks if each.batches < mark.batches), key=lambda mark: mark.batches)
+            load_inner(mark.cursor.loader_state())
         run.position = Position(batches, (), mark)
         loader.default_seed.restore(state["seed"])
         loader.epoch_counter.set(state["epoch"])

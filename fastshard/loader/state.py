@@ -105,7 +105,8 @@ class Checkpointer:
             places[str(layout["rank"])] = place_of(run, position)
         elif position.mark is not None and position.mark.batches == position.batches:
             turn, by_worker = position.mark.cursor
-            own = turn, [pickle.loads(state) if type(state) is bytes else copy.deepcopy(state) for state in by_worker]
+            states = [pickle.loads(state) if type(state) is bytes else copy.deepcopy(state) for state in by_worker]
+            own = turn, states, layout["rank"]  # torch.distributed.checkpoint may take each key from another rank
         posted = posts_of_others("base seed", work.name, self.counter.id) if others and not self.seeks else []
         details = {
             "data": self._data(),
@@ -148,6 +149,7 @@ class Checkpointer:
         elif run.own_rank and same_epoch and details["batches"] == state["batches"]:
             run.keys_digest = details["keys"]
         self._find_way_back(run, saved, state["dataset_states"] if same_epoch else None)
+        run.own_rank = run.own_rank or self.tracker.shares_sampler
         # Nothing has been changed so far, so a state that is refused leaves the loader as it was.
         if not details["running"] and generator is not None and run.own_rank and (own := own_generator(self.sampler)):
             own.set_state(generator)
@@ -179,8 +181,9 @@ class Checkpointer:
             resume_planned(run, saved, work.plan, work.workers)
         else:
             saved.require_same("world_size batch_size num_workers", "this dataset can only be replayed")
-            if dataset_states is not None and run.own_rank and saved.details["batches"] == batches:
-                turn, by_worker = dataset_states
+            turn, by_worker, *saver = dataset_states or (0, None)
+            is_own = run.own_rank and saver in ([], [saved.layout["rank"]])
+            if by_worker is not None and is_own and saved.details["batches"] == batches:
                 run.position = Position(batches, (), Mark(batches, DatasetStates(turn, tuple(by_worker))))
             run.replay_reason = self.why_it_replays()
 

@@ -134,9 +134,8 @@ class WebLoader(DataPipeline, FluidInterface):
         if self._is_plain:
             self._loader.load_state_dict(state)
         else:
-            RoundCheckpointer(self, self._tracker, self._loader.checkpointer()).load(
-                state, self._loader.load_state_dict
-            )
+            checkpointer = RoundCheckpointer(self, self._tracker, self._loader.checkpointer())
+            checkpointer.load(state, self._loader.load_state_dict, lambda: self._steps(self.plan())[1])
 
     def _open_pass(self, aside: Run | None = None) -> LoaderIterator:
         tracker = self._loader.checkpointer().tracker

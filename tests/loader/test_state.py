@@ -227,6 +227,28 @@ def test_set_epoch_finds_an_epoch_that_begins_inside_a_loaders_batch(tmp_path, s
         assert steps(rebuilt) == steps(unbroken), number
 
 
+@pytest.mark.parametrize("cut", [1, 2])
+def test_stages_after_a_loader_resume_a_samplers_order(cut):
+    def make():
+        return fs.WebLoader(torch.utils.data.TensorDataset(torch.arange(30)), 5, True).map(tuple)
+
+    steps(itertools.islice(batches := iter(loader := make()), cut))
+    state, rest = loader.state_dict(), steps(batches)
+    assert steps(resumed(make(), state)) == rest
+
+
+def test_a_rank_that_halves_its_last_batch_after_the_loader_resumes_from_another_ranks_state(tmp_path):
+    urls = make_shards(tmp_path, [17, 16])
+
+    def make(rank):
+        return fs.WebLoader(numbers(urls, rank=rank, world_size=2), None).shuffle(5).batched(8)
+
+    for saver, other in [(0, 1), (1, 0)]:
+        loader, whole = make(saver), steps(make(other))
+        for cut, _ in enumerate(loader, 1):
+            assert steps(resumed(make(other), loader.state_dict())) == whole[cut:], (saver, cut)
+
+
 def test_stages_after_a_loader_leave_its_sampler_new_seeds():
     loader = fs.WebLoader(torch.utils.data.TensorDataset(torch.arange(30)), 30, True).map(tuple)
     assert steps(loader) != steps(loader)
