@@ -18,7 +18,10 @@ from ._webdataset.filters import (
     Cached as Cached,
     associate as associate,
     batched as batched,
+    binned as binned,
+    blocks as blocks,
     bucketed as bucketed,
+    budgeted as budgeted,
     decode as decode,
     detshuffle as detshuffle,
     extract_keys as extract_keys,
@@ -102,6 +105,7 @@ from .ranks.place import set_data_parallel as set_data_parallel
 from .shards.indexing import build_index as build_index
 from .shards.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .stages.fluent import FluidInterface as FluidInterface
+from .stages.padded_collation import padded_collation_fn as padded_collation_fn
 from .stages.stage import PipelineStage as PipelineStage, Stage as Stage
 from .vision.overrides import fuse as fuse
 from .vision.steps import ScaledDecoding as ScaledDecoding

@@ -12,6 +12,7 @@ from fastshard.stages.batches import (
     default_collation_fn,
     listed,
 )
+from fastshard.stages.blocks import Blocks as blocks
 from fastshard.stages.fields import (
     Associate as associate,
     Decode as decode,
@@ -33,6 +34,7 @@ from fastshard.stages.handlers import reraise_exception
 from fastshard.stages.patterns import ExtractKeys as extract_keys, RenameKeys as rename_keys, Xdecode as xdecode
 from fastshard.stages.several import MapBatched as map_batched
 from fastshard.stages.shuffles import Detshuffle as detshuffle, Shuffle as shuffle, shuffle_items as _shuffle
+from fastshard.stages.sized import Binned as binned, Budgeted as budgeted
 from fastshard.stages.stage import identity, pipelinefilter
 from fastshard.stages.watching import info, log_keys
 
@@ -58,7 +60,10 @@ __all__ = [
     "_xdecode",
     "associate",
     "batched",
+    "binned",
+    "blocks",
     "bucketed",
+    "budgeted",
     "compose",
     "compose2",
     "decode",

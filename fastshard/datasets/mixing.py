@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -14,14 +15,17 @@ from fastshard.datasets.combining import FluidWrapper
 from fastshard.datasets.pipeline import DataPipeline, iterates_as_built
 from fastshard.datasets.webdataset import WebDataset
 from fastshard.engine.whole import Evening, padding_of, run_whole
-from fastshard.plan.counting import batchers
+from fastshard.plan.counting import batchers, is_one_to_one
 from fastshard.plan.mix_order import MixSource, Part
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan, Recipe
 from fastshard.plan.shard_source import ShardSource
 from fastshard.stages._loops import keyed
+from fastshard.stages.blocks import Blocks
 from fastshard.stages.stage import window_of
 from fastshard.stages.trace import current_trace
+
+Weights = Sequence[float] | Mapping[int, Sequence[float]]
 
 
 def _samples_in(dataset: Any) -> int:
@@ -51,6 +55,12 @@ def _identity(dataset: Any, plan: Plan | None) -> Any:
     return type(dataset).__name__ if plan is None else {**plan.identity, "seed": dataset.chosen_seed()}
 
 
+def _can_be_planned(stages: Sequence[Any]) -> bool:
+    """Whether they treat each sample on its own, and then perhaps make blocks and change each of those."""
+    end = next((at for at, stage in enumerate(stages) if type(stage) is Blocks), len(stages))
+    return all(window_of(stage) == 1 for stage in stages[:end]) and all(map(is_one_to_one, stages[end + 1 :]))
+
+
 def _as_part(dataset: Any) -> Part:
     plan = dataset.plan() if iterates_as_built(dataset) else None
     part = Part(dataset, functools.partial(_identity, dataset, plan), dataset.chosen_seed() if plan else None)
@@ -59,7 +69,7 @@ def _as_part(dataset: Any) -> Part:
     if plan is None:
         return dataclasses.replace(part, restart=functools.partial(_foreign_items, dataset))
     part = dataclasses.replace(part, shuffling=plan.shuffling, inner=plan.shard_sources)
-    if isinstance(plan.source, ShardSource) and all(window_of(stage) == 1 for stage in plan.stages):
+    if isinstance(plan.source, ShardSource) and _can_be_planned(plan.stages):
         return dataclasses.replace(part, source=plan.source, stages=plan.stages)
     return dataclasses.replace(part, restart=functools.partial(_own_items, plan))
 
@@ -67,22 +77,28 @@ def _as_part(dataset: Any) -> Part:
 class _Parts(Recipe):
     """Shared by a mixture and the pipelines made from it, so that new weights reach them all."""
 
-    def __init__(self, datasets: Sequence[Any], weights: Sequence[float] | None, epoch_size: int | None) -> None:
+    def __init__(self, datasets: Sequence[Any], weights: Weights | None, epoch_size: int | None) -> None:
         self.datasets, self.epoch_size = list(datasets), epoch_size
         self.urls = [dataset.pipeline[0].names for dataset in datasets if isinstance(dataset, WebDataset)]
         self.set_weights([1.0] * len(datasets) if weights is None else weights)
 
-    def set_weights(self, weights: Sequence[float]) -> None:
+    def set_weights(self, weights: Weights) -> None:
+        changes = weights if isinstance(weights, Mapping) else {0: weights}
+        if not all(isinstance(start, Real) for start in changes) or min(changes, default=None) != 0:
+            raise ValueError(f"a schedule of weights has numbers of items as keys, from 0 on, but got {list(changes)}")
+        self.schedule = tuple((int(start), self._checked(changes[start])) for start in sorted(changes))
+
+    def _checked(self, weights: Sequence[float]) -> tuple[float, ...]:
         numbers, count = tuple(map(float, weights)), len(self.datasets)
         if len(numbers) != count or not all(0 <= weight < math.inf for weight in numbers) or not any(numbers):
             raise ValueError(f"mix() needs a weight of 0 or more for each of {count} datasets, but got {list(numbers)}")
-        self.weights = numbers
+        return numbers
 
     def samples(self) -> int:
         return self.epoch_size or sum(map(_samples_in, self.datasets))
 
     def compiled(self) -> MixSource:
-        return MixSource(tuple(map(_as_part, self.datasets)), self.weights, self.epoch_size, self.samples)
+        return MixSource(tuple(map(_as_part, self.datasets)), self.schedule, self.epoch_size, self.samples)
 
     def __repr__(self) -> str:
         return repr(self.compiled())
@@ -91,7 +107,7 @@ class _Parts(Recipe):
 class Mixture(FluidWrapper):
     """What `mix` returns."""
 
-    def set_weights(self, weights: Sequence[float]) -> None:
+    def set_weights(self, weights: Weights) -> None:
         """Changes the weights from the next epoch on. Each dataset goes on where it stands.
 
         Args:
@@ -102,7 +118,7 @@ class Mixture(FluidWrapper):
 
 def mix(
     datasets: Sequence[Any],
-    weights: Sequence[float] | None = None,
+    weights: Weights | None = None,
     *,
     seed: int | None = None,
     epoch_size: int | None = None,
@@ -117,6 +133,8 @@ def mix(
             iterable of your own must split itself over ranks and workers.
         weights: The datasets' shares, which hold in every 1,024 items; equal by default. They count what a dataset's
             `select` keeps. A sample that a handler skips, or for which `map` returns None, has had its turn.
+            Or a schedule, `{0: weights, 1_000_000: weights}`: each holds from so many items of the mix on, counted
+            over all ranks and epochs.
         seed: Fixes the order.
         epoch_size: The items of an epoch over all ranks; by default as many as the datasets have samples.
 

@@ -23,12 +23,13 @@ _IN_BAND = 16 << 10  # a smaller buffer is cheaper to copy twice than to write o
 
 
 class Parcel(NamedTuple):
-    """So many samples that wait at `level`, for a group of `bucket`."""
+    """So many samples, or tokens, that wait at `level` for a group of `bucket`. `sizes` are for fitting them."""
 
     level: int
     bucket: Any
     samples: int
     address: Any
+    sizes: Any = None
 
 
 class Address(NamedTuple):

@@ -10,21 +10,24 @@ from typing import Any
 import numpy as np
 
 from fastshard.engine.executors import Executor, Outcome
+from fastshard.engine.fitting import FittingRegrouper
 from fastshard.engine.messages import Delivery
-from fastshard.engine.regrouping import Entry, Lease, Regrouper, Window
-from fastshard.engine.tasks import NO_PART, Task
+from fastshard.engine.regrouping import Entry, Lease, Regrouper, Window, times_deeper
+from fastshard.engine.tasks import NO_PART, Task, first_slices
 from fastshard.errors import nothing_gets_through
 from fastshard.order._shuffle import mix_seed
 from fastshard.order.references import Table
 from fastshard.plan.chunking import Chunking
 from fastshard.plan.cursor import Cut, Mark, Pooled, earliest_cut
 from fastshard.plan.mix_order import PART_BITS, MixOrder
+from fastshard.plan.mix_progress import MixProgress
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Cutter, Walker
 from fastshard.pool.failure import Failure
 from fastshard.shards.scan import REPEATED, SHARD
 from fastshard.shards.spool import Spool
 from fastshard.stages import handlers
+from fastshard.stages.sized import Sized
 from fastshard.stages.trace import Counts
 
 PERIOD = 64  # of the chunks of a shuffled pipeline, one in so many is periodic; see `regrouping`
@@ -54,11 +57,12 @@ class _Watch:
 
 
 class _Feed:
-    """Hands out the samples that a filtering part of a mix keeps, any number at a time."""
+    """Hands out the samples that a filtering part of a mix keeps, or the tokens of its blocks, any number at a time."""
 
     def __init__(self, part: int, window: Window, position: int, taken: int) -> None:
         self.part, self._window, self._position, self._taken = part, window, position, taken
         self.stopped = False  # by a handler
+        self.tasks = self._takes = 0
         self._parcel: Any = None
         self._after = position
         window.careful = True
@@ -69,7 +73,7 @@ class _Feed:
 
     def take(self, count: int) -> list[tuple[Lease, int, int]]:
         """Fewer only if the part has ended."""
-        slices = []
+        slices, self._takes = [], self._takes + 1
         while count:
             if self._parcel is not None and self._taken < self._parcel.samples:
                 stop = min(self._parcel.samples, self._taken + count)
@@ -83,18 +87,13 @@ class _Feed:
             if outcome.report.error is not None:
                 raise outcome.report.error
             self.stopped = outcome.report.ended
+            self.tasks += 1
+            self._window.depth = self._window.usual_depth * times_deeper(self.tasks, self._takes)
             self._window.top_up()
             if self._after != self._position:
                 self._position, self._taken = self._after, 0
             self._parcel, self._after = next(iter(outcome.report.parcels), None), earliest_cut(entry.after).position
         return slices
-
-
-def _first(slices: list[tuple[Lease, int, int]], count: int) -> Iterator[tuple[Lease, int, int]]:
-    for lease, start, stop in slices:
-        if count > 0:
-            yield lease, start, min(stop, start + int(count))
-        count -= stop - start
 
 
 class _Chunks:
@@ -134,9 +133,9 @@ class _Chunks:
         return task.references if source is not None and source.streamed else b""
 
     def _part_entries(self, order: MixOrder, part: int, position: int, watch: _Watch) -> Iterator[Entry]:
-        lane = self._chunking.lane
+        lane, blocks = self._chunking.lane, order.source.parts[part].blocks
         cutter = Cutter(order.part_blocks(part, lane, position, self._notes, self._walk))
-        while len(rows := cutter.take(self._chunking.size)):
+        while len(rows := cutter.take((blocks and blocks.window) or self._chunking.size)):
             task = Task(0, mix_seed(order.part_seed(part), lane.rank, part, position), rows.tobytes(), part=part)
             position += len(rows)
             yield self._entry(cutter, rows, task, Cut(position), watch)
@@ -155,13 +154,15 @@ class _Chunks:
         """Puts into a mix's task the samples of the parts that filter. Also says whether a handler has stopped one."""
         order, parts, end = self._chunking.order, rows[:, SHARD] >> PART_BITS, len(rows)
         assert isinstance(order, MixOrder) and entry.task is not None and isinstance(entry.after, Cut)
-        taken = [feed.take(int((parts == feed.part).sum())) for feed in feeds]
-        for feed, slices in zip(feeds, taken):
-            places, count = np.flatnonzero(parts == feed.part), sum(stop - start for _, start, stop in slices)
+        units = [order.source.parts[feed.part].unit for feed in feeds]
+        taken = [feed.take(unit * int((parts == feed.part).sum())) for feed, unit in zip(feeds, units)]
+        for feed, unit, slices in zip(feeds, units, taken):
+            places, count = np.flatnonzero(parts == feed.part), sum(stop - start for _, start, stop in slices) // unit
             if not feed.stopped:
                 order.exactly(feed.part, range(count), len(places))
             end = min([end, *places[count:].tolist()])
-        slices = [piece for feed, own in zip(feeds, taken) for piece in _first(own, (parts[:end] == feed.part).sum())]
+        kept = [unit * int((parts[:end] == feed.part).sum()) for feed, unit in zip(feeds, units)]
+        slices = [piece for own, count in zip(taken, kept) for piece in first_slices(iter(own), count)]
         addressed = [(lease.address, start, stop) for lease, start, stop in slices]
         task = entry.task._replace(references=rows[:end].tobytes(), slices=addressed)
         self.feeds = tuple(feed.cursor for feed in feeds)
@@ -187,6 +188,8 @@ class _Chunks:
             flags = {"periodic": number % period == 0 or flush > 0, "flush": flush, "last": last}
             entry = self._entry(cutter, rows, task, Cut(position, number + 1, (), narrow), watch, **flags)
             entry, stopped = self._fill(entry, rows, feeds) if feeds else (entry, False)
+            if feeds and chunking.plan.source.is_blocks:  # one chunk of long documents may fill many tasks
+                entry = entry._replace(deepen=times_deeper(number + 1 - first, sum(feed.tasks for feed in feeds)))
             yield entry
             if stopped:
                 return
@@ -201,6 +204,7 @@ def planned_epoch(
     executor: Executor,
     prefetch: int,
     count: Callable[..., None],
+    progress: MixProgress | None = None,
 ) -> Iterator[Delivery]:
     """The deliveries from `start` on. The first tasks, `prefetch` for each worker, are started at once."""
     depth = max(1, prefetch * executor.size)
@@ -219,15 +223,18 @@ def planned_epoch(
     entries = chunks.entries(cursor, watch)
     windows = []
     for index, (level, pooled) in enumerate(zip(levels, starts)):
-        regrouper = Regrouper(index, level, pooled, entries, functools.partial(window, eager=not index, watch=watch))
+        kind = functools.partial(FittingRegrouper, chunking.size) if isinstance(level.batcher, Sized) else Regrouper
+        regrouper = kind(index, level, pooled, entries, functools.partial(window, eager=not index, watch=watch))
         entries = regrouper.entries()
         windows.append(regrouper.window)
     windows.append(window(entries, not levels, watch))
     windows[0].top_up()
-    return _deliveries(windows[-1], start, chunking, chunks)
+    return _deliveries(windows[-1], start, chunking, chunks, progress)
 
 
-def _deliveries(window: Window, start: Mark, chunking: Chunking, chunks: _Chunks) -> Iterator[Delivery]:
+def _deliveries(
+    window: Window, start: Mark, chunking: Chunking, chunks: _Chunks, progress: MixProgress | None
+) -> Iterator[Delivery]:
     batches, before, skip = start
     limit, is_first_level = chunking.steps, not chunking.levels
     while (limit is None or batches < limit) and (taken := window.pop()) is not None:
@@ -236,6 +243,8 @@ def _deliveries(window: Window, start: Mark, chunking: Chunking, chunks: _Chunks
             before = entry.after
             continue
         items, report = outcome
+        if progress is not None:
+            progress.cursor = entry.after
         if is_first_level and not report.ended:
             window.top_up()
         after, passed = entry.after, min(skip, len(items))

@@ -37,6 +37,12 @@ class Entry(NamedTuple):
     last: bool = False  # the epoch is expected to end here, so nothing after it is prefetched
     release: Callable[[], None] | None = None  # called once the task will not be run again
     leases: Sequence[Lease] = ()  # of the parcels that the task reads
+    deepen: int = 0  # the window's depth is to be so many times the usual
+
+
+def times_deeper(tasks: float, for_each: float) -> int:
+    """Where it takes several tasks to feed one of the next, all of them should run while the trainer is busy."""
+    return min(MOST_TASKS_FOR_A_GROUP, max(1, round(tasks / for_each))) if for_each else MOST_TASKS_FOR_A_GROUP
 
 
 class Lease:
@@ -60,7 +66,8 @@ class Window:
     def __init__(
         self, entries: Iterator[Entry], executor: Executor, depth: int, eager: bool, observe: Callable[[Outcome], None]
     ) -> None:
-        self.depth, self.careful = depth, False
+        self.depth = self.usual_depth = depth
+        self.careful = False
         self._entries: Iterator[Entry] | None = entries
         self._executor, self._eager, self._observe = executor, eager, observe
         self._queue: deque[tuple[Entry, Ticket | None]] = deque()
@@ -86,6 +93,8 @@ class Window:
             return
         self._queue.append((entry, self._submit(entry)))
         self._at_last = entry.last
+        if entry.deepen:
+            self.depth = self.usual_depth * entry.deepen
 
     def top_up(self) -> None:
         queue = self._queue
@@ -129,7 +138,7 @@ class Window:
                 self._queue[place] = entry, self._submit(entry)
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """What is left of a parcel. `before` is the cursor from which its outcome comes next."""
 
     held: Held
@@ -147,9 +156,9 @@ class Regrouper:
         self._index, self._level, self._start = index, level, start
         self._before, self._ordinal = start.upstream, start.first
         self._due, self._flush, self._ended = start.due, start.flush, start.ended
-        self._queues: dict[Any, deque[_Piece]] = {}
+        self._queues: dict[Any, deque[Piece]] = {}
         self._waiting: dict[Any, int] = {}
-        self._seen = self._kept = 0  # tasks, and samples or their like in whole groups
+        self._seen, self._kept = 0, 0.0  # tasks, and the groups that they gave
         self.window = window(_reentered(entries, start) if start.next > start.first else entries)
         self.window.careful = start.careful
 
@@ -167,14 +176,24 @@ class Regrouper:
         for number, parcel in enumerate(parcels):
             start = 0 if starts is None else starts.get((self._ordinal, number), parcel.samples)
             if start < parcel.samples:
-                piece = _Piece(Held(self._ordinal, number, start, on_hold), parcel, entry.seed, self._before)
-                self._queues.setdefault(parcel.bucket, deque()).append(piece)
-                self._waiting[parcel.bucket] = self._waiting.get(parcel.bucket, 0) + parcel.samples - start
+                self._queue(Piece(Held(self._ordinal, number, start, on_hold), parcel, entry.seed, self._before))
         self._before, self._ordinal = entry.after, self._ordinal + 1
 
+    def _queue(self, piece: Piece) -> None:
+        bucket = piece.parcel.bucket
+        self._queues.setdefault(bucket, deque()).append(piece)
+        self._waiting[bucket] = self._waiting.get(bucket, 0) + piece.parcel.samples - piece.held.start
+
     def _group(self, bucket: Any, last: bool) -> Entry:
-        queue, wanted, slices, leases = self._queues[bucket], min(self._level.size, self._waiting[bucket]), [], []
-        seed = group_seed(queue[0].seed, self._index, -1 - (queue[0].held.parcel << 32 | queue[0].held.start))
+        seed = self._seed(self._queues[bucket][0])
+        slices, leases = self._take_out(bucket, self._level.taken(bucket, self._waiting[bucket]))
+        return self._entry(Task(self._index + 1, seed, slices=slices), leases, last)
+
+    def _seed(self, oldest: Piece) -> int:
+        return group_seed(oldest.seed, self._index, -1 - (oldest.held.parcel << 32 | oldest.held.start))
+
+    def _take_out(self, bucket: Any, wanted: int) -> tuple[list[tuple[Any, int, int]], list[Lease]]:
+        queue, slices, leases = self._queues[bucket], [], []
         self._waiting[bucket] -= wanted
         while wanted:
             held, parcel, *_ = piece = queue.popleft()
@@ -186,17 +205,21 @@ class Regrouper:
                 queue.appendleft(piece._replace(held=held._replace(start=stop)))
         if not queue:
             del self._queues[bucket], self._waiting[bucket]
+        return slices, leases
+
+    def _entry(self, task: Task, leases: Sequence[Lease], last: bool) -> Entry:
         periodic, self._due = self._due, self._due and self._has_group()
-        task = Task(self._index + 1, seed, slices=slices)
-        return Entry(self._cursor(), task, None, seed, periodic, 0, last, None, leases)
+        return Entry(self._cursor(), task, None, task.seed, periodic, 0, last, None, leases)
+
+    def _full(self) -> list[Any]:
+        return [bucket for bucket, count in self._waiting.items() if count >= self._level.least(bucket)]
 
     def _has_group(self) -> bool:
-        return any(count >= self._level.size for count in self._waiting.values())
+        return bool(self._full())
 
     def _groups(self, last: bool, flushes: bool) -> Iterator[Entry]:
-        for least in (self._level.size, 1) if flushes and self._level.partial else (self._level.size,):
-            while ready := [bucket for bucket, count in self._waiting.items() if count >= least]:
-                yield self._group(min(ready, key=lambda bucket: _age(self._queues[bucket][0])), last)
+        while ready := self._full() or (flushes and self._level.partial and list(self._waiting)):
+            yield self._group(min(ready, key=lambda bucket: _age(self._queues[bucket][0])), last)
         if flushes:
             self._queues.clear()
             self._waiting.clear()
@@ -210,11 +233,10 @@ class Regrouper:
         if flush > self._index + 1:
             yield Entry(self._cursor(), flush=flush, last=last)
 
-    def _tasks_for_a_group(self, latest: Outcome) -> int:
-        """Behind a filter a group takes several tasks, and all of them should run while the trainer is busy."""
-        self._seen += 1
-        self._kept += sum(parcel.samples for parcel in latest.report.parcels) + len(latest.items) * self._level.size
-        return min(MOST_TASKS_FOR_A_GROUP, max(1, round(self._seen * self._level.size / (self._kept or 1))))
+    def _in_groups(self, outcome: Outcome) -> float:
+        parcels = [parcel for parcel in outcome.report.parcels if parcel.level == self._index]
+        passed_on = len(outcome.items) + (len(parcels) < len(outcome.report.parcels))
+        return passed_on + sum(parcel.samples / self._level.least(parcel.bucket) for parcel in parcels)
 
     def entries(self) -> Iterator[Entry]:
         window, index, depth = self.window, self._index, self.window.depth
@@ -233,7 +255,8 @@ class Regrouper:
             self._due = self._due or (entry.periodic and bool(self._queues))
             self._flush, self._ended = entry.flush, report.ended
             if index == 0 and window.careful and depth > 1 and outcome is not None:
-                window.depth = depth * self._tasks_for_a_group(outcome)
+                self._seen, self._kept = self._seen + 1, self._kept + self._in_groups(outcome)
+                window.depth = depth * times_deeper(self._seen, self._kept)
             if not self._ended:
                 window.top_up()
             if outcome is not None and (report.parcels or report.ended):
@@ -252,7 +275,7 @@ class Regrouper:
 _NOTHING = Report()
 
 
-def _age(piece: _Piece) -> Held:
+def _age(piece: Piece) -> Held:
     return piece.held
 
 

@@ -24,13 +24,18 @@ from fastshard.plan.plan import Plan
 from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, SHARD
 from fastshard.shards.spool import Spool
 from fastshard.stages._loops import gather, interleaved, keyed, with_keys
+from fastshard.stages.blocks import Blocks
 from fastshard.stages.chain import connect, informed, prepared, taken_out
 from fastshard.stages.handlers import Losses
+from fastshard.stages.packers import Packer
 from fastshard.stages.reading import Chunk, ChunkReader
 from fastshard.stages.stage import runs_user_code
 from fastshard.stages.trace import count_samples, current_trace
 
 NO_PART = -1
+PICK_BITS = 32
+
+Slices = Sequence[tuple[Any, int, int]]
 
 
 class Task(NamedTuple):
@@ -39,15 +44,17 @@ class Task(NamedTuple):
     In the first `flush` levels, what is left over is a short group.
     `on_hold` makes a parcel of all that reaches the next level. With a `part`, it runs only that part of a mix, as far
     as its last filter; a task of the mix itself then has those samples in `slices`, part after part.
+    `picks` has the samples of each fitted group, as `slice number << PICK_BITS | place in its parcel`.
     """
 
     level: int
     seed: int
     references: bytes = b""
     errors: dict[int, Exception] | None = None
-    slices: Sequence[tuple[Any, int, int]] = ()
+    slices: Slices = ()
     part: int = NO_PART
     flush: int = 0
+    picks: Sequence[Sequence[int]] = ()
     on_hold: bool = False
 
 
@@ -61,19 +68,35 @@ def group_seed(task_seed: int, level: int, number: int) -> int:
     return mix_seed(task_seed, level, number)
 
 
+def first_slices(slices: Iterator[tuple[Any, int, int]], count: int) -> Iterator[tuple[Any, int, int]]:
+    """Those that hold the first `count` samples. It takes no more than those."""
+    while count > 0 and (taken := next(slices, None)) is not None:
+        address, start, stop = taken
+        yield address, start, min(stop, start + count)
+        count -= stop - start
+
+
+def _unpicklable(error: Exception, remedy: str = "") -> TypeError:
+    return TypeError(
+        f"samples that wait for a full batch pass between workers, but cannot be pickled: {error}. "
+        f"Make them picklable, {remedy}or put compose(iter) before the batching."
+    )
+
+
 class _Section:
     """The stages from one level to the next, ready to run."""
 
     def __init__(self, stages: Sequence[Any], following: Level | None, fuse: bool) -> None:
         self.stages = prepared(stages, fuse)
-        self.draws = runs_user_code(stages) or (following is not None and following.buckets is not None)
+        self.draws = runs_user_code(stages) or (following is not None and following.sorts)
 
 
 class _PartReader:
     def __init__(self, part: Part, following: Level | None, spool: Spool | None) -> None:
         fuse, source = current_trace().enclosure.fuse, part.source
         self.dataset, self.is_fed = part.dataset, part.deciding > 0
-        self.deciding = _Section(part.stages[: part.deciding], None, fuse)
+        self.blocks, self.unit = part.blocks, part.unit
+        self.deciding = _Section(part.stages[: part.deciding - bool(part.blocks)], None, fuse)
         self.rest = _Section(part.stages[part.deciding :], following, fuse)
         self.reader: ChunkReader | None = None
         if source is not None:
@@ -133,10 +156,16 @@ class TaskRunner:
             part = self._parts[task.part]
             self._reseed(task.seed)
             items = connect(self._read_part(part, task.references, task.errors), part.deciding.stages, task.seed)
-            samples, keys = self._gathered(items)
-            parcels += [Parcel(0, None, len(samples), self._shelf.put((samples, keys)))] if samples else []
+            if part.blocks is not None:
+                parcels += self._measured(0, part.blocks, items)
+            elif (content := self._gathered(items))[0]:
+                parcels.append(Parcel(0, None, len(content[0]), self._shelf.put(content)))
             return iter(())
-        if task.level:
+        if task.level and (packer := self._levels[task.level - 1].packer) is not None:
+            if self._sections[task.level].draws:
+                self._reseed(task.seed)
+            items = connect(self._packed(packer, task.slices, task.picks), self._sections[task.level].stages, task.seed)
+        elif task.level:
             borrow = self._borrows and task.level == len(self._levels)
             items = self._through(task.level, [_Group(*self._unpacked(task.slices, borrow), task.seed)])
         else:
@@ -170,9 +199,11 @@ class TaskRunner:
     def _grouped(self, index: int, items: Iterator[Any], task: Task, parcels: list[Parcel]) -> list[_Group]:
         """The full groups among `items`. The rest goes into `parcels`."""
         level, was_stopped = self._levels[index], self.trace.stopped
-        samples, keys = self._gathered(items)
+        measured = [] if level.packer is None else self._measured(index, level.packer, items)
+        samples, keys = self._gathered(items) if level.packer is None else ([], [])
         if self.trace.stopped and not was_stopped:
             parcels.clear()  # they hold what came after the stop
+        parcels += measured
         seeds = map(functools.partial(group_seed, task.seed, index), itertools.count())
         if len(samples) == level.size and not task.on_hold and level.buckets is None:
             return [_Group(samples, keys, next(seeds))]
@@ -194,14 +225,26 @@ class TaskRunner:
                 parcels.append(Parcel(index, name, len(content[0]), self._shelf.put(content)))
             except pickle.PicklingError as error:  # only the user's collation makes these samples picklable
                 if not level.partial:
-                    raise TypeError(
-                        f"samples that wait for a full batch pass between workers, but cannot be pickled: {error}. "
-                        "Make them picklable, allow short batches, or put compose(iter) before the batching."
-                    ) from error
+                    raise _unpicklable(error, "allow short batches, ") from error
                 groups.append(_Group(*content, next(seeds)))
         return groups
 
-    def _unpacked(self, slices: Sequence[tuple[Any, int, int]], borrow: bool = False) -> tuple[list[Any], list[Any]]:
+    def _measured(self, index: int, packer: Packer, items: Iterator[Any]) -> list[Parcel]:
+        if (measured := packer.measured(items, Losses(packer.handler))) is None:
+            return []
+        try:
+            return [Parcel(index, None, measured.units, self._shelf.put(measured.content), measured.sizes)]
+        except pickle.PicklingError as error:
+            raise _unpicklable(error) from error
+
+    def _packed(self, packer: Any, slices: Slices, picks: Sequence[Sequence[int]] = ()) -> Iterator[Any]:
+        """A packer copies what it takes, so its parcels may stay on the shelf."""
+        if isinstance(packer, Blocks):
+            return packer.built([self._shelf.get(address, True).between(*span) for address, *span in slices])
+        parcel, last = functools.cache(lambda number: self._shelf.get(slices[number][0], True)), (1 << PICK_BITS) - 1
+        return (packer.built(parcel(pick >> PICK_BITS)[pick & last] for pick in group) for group in picks)
+
+    def _unpacked(self, slices: Slices, borrow: bool = False) -> tuple[list[Any], list[Any]]:
         samples, keys = [], []
         for address, start, stop in slices:
             content = self._shelf.get(address, borrow)
@@ -214,12 +257,15 @@ class TaskRunner:
             return self._reader.read(Chunk(task.references, task.errors or {}))
         rows = np.frombuffer(task.references, np.int64).reshape(-1, REFERENCE_COLUMNS).copy()
         pattern, rows[:, SHARD] = np.divmod(rows[:, SHARD], 1 << PART_BITS)
-        fed = with_keys(*self._unpacked(task.slices), self.trace)
+        fed, self.trace.parts = iter(task.slices), np.bincount(pattern, minlength=len(self._parts)).tolist()
         sources: list[Any] = [None] * len(self._parts)
         for index in sorted(set(order := pattern.tolist())):
             part, own = self._parts[index], rows[pattern == index]
             if part.is_fed:
-                items = with_keys(*self._gathered(itertools.islice(fed, len(own))), self.trace)
+                slices = list(first_slices(fed, len(own) * part.unit))
+                items = (
+                    self._packed(part.blocks, slices) if part.blocks else with_keys(*self._unpacked(slices), self.trace)
+                )
             else:
                 errors = {at % (1 << PART_BITS): e for at, e in (task.errors or {}).items() if at >> PART_BITS == index}
                 items = self._read_part(part, own.tobytes(), errors)

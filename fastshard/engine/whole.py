@@ -15,6 +15,7 @@ from fastshard.engine.stream_reader import walker_here
 from fastshard.errors import nothing_gets_through
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.counting import samples_for
+from fastshard.plan.cursor import Cut
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Block, Cutter, Epoch, Lane, first_rows
@@ -61,7 +62,7 @@ def _samples(order: ShardOrder, lane: Lane, position: int, count: int | None, ep
                 block = cutter.latest
                 if block.passes >= HOPELESS_PASSES:
                     refuse_if_blocked(trace)
-                    order.forget(lane, at, notes)
+                    order.forget(lane, Cut(at), notes)
                 chunk = Chunk(rows.tobytes(), block.errors_of(rows))
                 samples = reader.read(chunk)
                 yield _counting_repeats(samples, rows[:, REPEATED].tolist()) if block.repeats else samples
@@ -84,7 +85,10 @@ def _counting_repeats(items: Iterator[Any], repeats: Sequence[int]) -> Iterator[
 def _part_items(order: MixOrder, index: int, lane: Lane, position: int, epoch: Epoch) -> Iterator[Any]:
     part, trace = order.source.parts[index], current_trace()
     if part.source is not None:
-        samples = _samples(order.part_order(index), lane, position, None, epoch.number)
+        own = order.part_order(index)
+        if part.blocks is not None:  # how far the earlier epochs came is not known, so each begins elsewhere
+            own, position = dataclasses.replace(own, first_pass=epoch.number * LANDING), 0
+        samples = _samples(own, lane, position, None, epoch.number)
         yield from connect(samples, prepared(part.stages, trace.enclosure.fuse), 0)
     elif part.restart is None:
         blocks: Iterator[Block] = order.part_blocks(index, lane, position, Notes(), walker_here(None))
@@ -102,7 +106,7 @@ def _part_items(order: MixOrder, index: int, lane: Lane, position: int, epoch: E
                 return
 
 
-def _mixed(order: MixOrder, lane: Lane, position: int, count: int | None, epoch: Epoch) -> Iterator[Any]:
+def _mixed(order: MixOrder, lane: Lane, position: int, count: int | None, epoch: Epoch, tally: bool) -> Iterator[Any]:
     notes, trace, end = Notes(), current_trace(), object()
     starts = order.positions(lane, position, notes)
     sources = [_part_items(order, index, lane, start, epoch) for index, start in enumerate(starts)]
@@ -112,11 +116,15 @@ def _mixed(order: MixOrder, lane: Lane, position: int, count: int | None, epoch:
             if trace.stopped:
                 return
             order.exactly(index, (), 1)
+        if tally:
+            trace.parts = trace.parts or [0] * len(sources)
+            trace.parts[index] += 1
         yield item
 
 
 class _Chain:
-    def __init__(self, plan: Plan, epoch: Epoch, halves: bool) -> None:
+    def __init__(self, plan: Plan, epoch: Epoch, halves: bool, tally: bool = False) -> None:
+        self._tally = tally  # whether a mix counts for the loader, which one inside another dataset must not
         self._plan, self._epoch, self._lane, self._trace = plan, epoch, plan.reading_lane(epoch), current_trace()
         stages = list(plan.all_stages)
         if halves and (halved := plan.halved_batch(epoch, self._lane)) is not None:
@@ -136,7 +144,7 @@ class _Chain:
         if isinstance(order, MixOrder):
             period = dataclasses.replace(order, passes=1).extent(lane) or 0
             start = epoch.number * (needed or period * (plan.passes or 1)) + (turn or 0) * period
-            return _mixed(order, lane, start, order.extent(lane) if turn is None else period, epoch)
+            return _mixed(order, lane, start, order.extent(lane) if turn is None else period, epoch, self._tally)
         assert isinstance(order, ShardOrder)
         if plan.is_short and (needed is None or turn is not None):
             # How far the earlier epochs came is not known, so each begins at places of its own.
@@ -202,7 +210,7 @@ def run_whole(plan: Plan, epoch: Epoch, evening: Evening, owner: int = 0) -> Ite
     trace, lane = current_trace(), plan.lane()
     trace.stopped = False
     steps = None if evening is Evening.NOBODY else plan.steps(epoch, lane)
-    items = _Chain(plan, epoch, halves=steps is not None).items()
+    items = _Chain(plan, epoch, halves=steps is not None, tally=evening is Evening.THE_LOADER).items()
     board = group_board() if evening is Evening.ITSELF and (steps or plan.splits) else None
     channel = check = None
     if board is not None:

@@ -20,6 +20,7 @@ from fastshard.loader.work import Kind, Work
 from fastshard.plan.explaining import describe
 from fastshard.pool.collate import default_collate, faster
 from fastshard.stages.batches import Batched
+from fastshard.stages.blocks import Blocks
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -182,7 +183,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             lines += mapstyle.describe(work.dataset, stacks)
         elif work.plan is not None:
             lines += describe(work.plan)
-            if work.batching and any(isinstance(stage, Batched) for stage in work.plan.stages[-1:]):
+            if work.batching and any(
+                isinstance(stage, Batched) and type(stage) is not Blocks for stage in work.plan.stages[-1:]
+            ):
                 lines.append("the dataset's batches are batched again; pass batch_size=None unless you mean that")
         if self.shuffle_buffer:
             lines.append(f"all workers' samples are mixed in a reservoir of {self.shuffle_buffer} before collation")

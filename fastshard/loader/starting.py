@@ -29,6 +29,7 @@ from fastshard.order._shuffle import mix_seed
 from fastshard.plan.chunking import Chunking
 from fastshard.plan.cursor import Mark, earliest_cut
 from fastshard.plan.mix_order import MixOrder
+from fastshard.plan.mix_progress import MixProgress
 from fastshard.plan.notes import Notes
 from fastshard.pool.collate import faster
 from fastshard.pool.pool import Pool
@@ -235,4 +236,7 @@ class Starter:
         spool = self.streams.spool if self.streams else Spool() if self.is_streamed else None
         executor = self._executor(run, lambda worker: begin, spool)
         walk = self.streams.walker() if self.streams else walker_here(spool)
-        return Started(planned_epoch(chunking, start, notes, walk, spool, executor, self.prefetch, count))
+        progress = None
+        if isinstance(chunking.order, MixOrder) and begin.padding is None:
+            progress = run.stats.mix = MixProgress(chunking, notes, start.cursor)
+        return Started(planned_epoch(chunking, start, notes, walk, spool, executor, self.prefetch, count, progress))

@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fastshard.plan.mix_progress import MixProgress
+
+
+class PartStats(NamedTuple):
+    samples: int
+    passes: float | None
 
 
 @dataclass
@@ -20,6 +31,9 @@ class Stats:
         repeated: Samples read again by `with_epoch`, `repeat`, `resampled` or `mix`, or as padding.
         filtered: Samples dropped by `select` or `map`.
         padded: Of the repeated, those that kept this rank in step.
+        parts: For each dataset of a `mix`, `samples`, the items that this rank has taken from it in this epoch, and
+            `passes`, how often it has been gone through since training began. `passes` is None if the dataset's
+            samples are not counted, or if the pipeline runs whole in each worker.
         wait_seconds: The time that the training loop spent waiting for batches.
     """
 
@@ -34,8 +48,23 @@ class Stats:
     workers: int = 0
     started: float = field(default_factory=time.perf_counter, repr=False)
     updated: float = field(default=0.0, repr=False)
+    taken: Sequence[int] = field(default=(), repr=False)  # from each dataset of a mix
 
-    def add_losses(self, skipped: int, repeated: int, filtered: int) -> None:
+    def __post_init__(self) -> None:
+        self.mix: MixProgress | None = None  # no field, so that `dataclasses.asdict` gives plain numbers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "mix": None}
+
+    @property
+    def parts(self) -> list[PartStats]:
+        passes = self.mix.passes() if self.mix is not None else ()
+        taken = self.taken or [0] * len(passes)
+        return list(itertools.starmap(PartStats, itertools.zip_longest(taken, passes)))
+
+    def add_losses(self, skipped: int, repeated: int, filtered: int, parts: Sequence[int] = ()) -> None:
+        if parts:
+            self.taken = list(map(operator.add, self.taken or itertools.repeat(0), parts))
         self.skipped += skipped
         self.repeated += repeated
         self.filtered += filtered

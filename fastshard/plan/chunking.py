@@ -11,7 +11,7 @@ from fastshard.order.shares import pieces_of, what_is_left
 from fastshard.plan.counting import first_unpredictable, items_after, samples_for
 from fastshard.plan.cursor import Cut, Mark, earliest_cut, levels_of
 from fastshard.plan.levels import chunk_size, is_costly, split_into_levels
-from fastshard.plan.mix_order import MixOrder
+from fastshard.plan.mix_order import MixOrder, MixSource
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Block, Epoch, Walker, first_rows
 from fastshard.plan.plan import Plan
@@ -19,6 +19,7 @@ from fastshard.plan.shard_source import LOOSE_SAMPLES, ShardSource
 from fastshard.stages.filters import Select
 
 _MANY_GROUPS = 4  # a chunk that gives more is prefetched less
+_BLOCKS_IN_A_TASK = 64
 
 
 class Boundary(NamedTuple):
@@ -42,11 +43,14 @@ class Chunking:
         loose = plan.source.loose_chunk if isinstance(plan.source, ShardSource) and not self.levels else LOOSE_SAMPLES
         self.size = chunk_size(plan.all_stages) or loose
         self.is_shuffled = plan.shuffling.interleaves or isinstance(self.order, MixOrder)
-        self.is_large = bool(self.levels) and self.size > _MANY_GROUPS * min(level.size for level in self.levels)
+        counted = [level.size for level in itertools.takewhile(lambda level: level.packer is None, self.levels)]
+        self.is_large = bool(counted) and self.size > _MANY_GROUPS * min(counted)
         # Losing samples leaves others over. Where samples are cheap that matters, and wider chunks leave fewer.
         others = [stage for stage in plan.all_stages if not isinstance(stage, Select)]
         is_cheap = isinstance(plan.source, ShardSource) and len(self.levels) == 1 and not is_costly(others)
         self.widening = _MANY_GROUPS if is_cheap and (plan.may_skip or len(others) < len(plan.all_stages)) else 1
+        if isinstance(plan.source, MixSource) and plan.source.is_blocks:
+            self.widening = -(-_BLOCKS_IN_A_TASK // self.size)
         self.pass_flush = len(self.levels) - (plan.batcher is not None) if plan.ends_each_pass else 0
         self.seed = mix_seed(epoch.seed if plan.is_short else epoch.mixed, lane.rank, len(epoch.stints), epoch.padding)
         items = None if plan.limit is None else plan.limit * workers
@@ -93,7 +97,7 @@ class Chunking:
 
     def forget(self, cut: Cut, notes: Notes) -> None:
         if not self.epoch.stints:
-            self.order.forget(self.lane, cut.position, notes)
+            self.order.forget(self.lane, cut, notes)
 
     def nominal(self, batches: int) -> Mark:
         """The latest mark up to so many batches that counting alone gives, if no sample was lost on the way."""

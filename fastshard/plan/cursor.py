@@ -30,7 +30,8 @@ class Held(NamedTuple):
 class Pooled(NamedTuple):
     """A level that has seen `next` outcomes. `upstream` is the position before the `first`-th, its oldest held one.
 
-    A `Cut` in its place means that nothing is held. The flags are those of `engine.regrouping`.
+    A `Cut` in its place means that nothing is held. The flags are those of `engine.regrouping`, and `step` and
+    `given` those of an `order.fitting.Place`.
     """
 
     upstream: Cut | Pooled
@@ -41,6 +42,8 @@ class Pooled(NamedTuple):
     due: bool = False
     flush: int = 0
     ended: bool = False
+    step: int = 0
+    given: int = 0
 
 
 class Mark(NamedTuple):

@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from fastshard.order._shuffle import mix_seed, permutation
 from fastshard.order.references import Table
 from fastshard.plan.counting import is_one_to_one
+from fastshard.plan.cursor import Cut
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Block, Cutter, Epoch, Lane, Shuffling, Walker
 from fastshard.plan.shard_order import ShardOrder
 from fastshard.plan.shard_source import ShardSource
 from fastshard.ranks.place import rank_and_world, worker_and_count
 from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, REPEATED, SHARD
+from fastshard.stages.blocks import Blocks
 
 PART_BITS = 32  # a mixed reference's shard is part << PART_BITS | shard
 PATTERN = 1024  # each stretch of so many items holds the parts in proportion, in random order
@@ -45,13 +47,31 @@ class Part:
         """How many of its stages must run before it is known which samples it has."""
         return max((end for end, stage in enumerate(self.stages, 1) if not is_one_to_one(stage)), default=0)
 
+    @property
+    def blocks(self) -> Blocks | None:
+        """If it has this stage, that is the last that decides."""
+        return next((stage for stage in self.stages if isinstance(stage, Blocks)), None)
+
+    def run_of(self, lane: Lane) -> range:
+        """The lane's share of a map-style dataset."""
+        return lane.run_in(len(self.dataset)) or range(len(self.dataset))
+
+    @property
+    def unit(self) -> int:
+        """How much of what the deciding stages give makes one item."""
+        return 1 if self.blocks is None else self.blocks.length
+
+
+# Weights, each with the number of the mix's items, over all ranks and epochs, from which they hold.
+Schedule = tuple[tuple[int, tuple[float, ...]], ...]
+
 
 @dataclass(frozen=True)
 class MixSource:
     """`samples()` gives an epoch's items over all ranks."""
 
     parts: tuple[Part, ...]
-    weights: tuple[float, ...]
+    schedule: Schedule
     epoch_size: int | None
     samples: Callable[[], int]
 
@@ -60,7 +80,12 @@ class MixSource:
         return self.samples()
 
     def __repr__(self) -> str:
-        return f"mix({len(self.parts)} datasets, weights={list(self.weights)})"
+        changes = f" at first, changing {len(self.schedule) - 1} times" * (len(self.schedule) > 1)
+        return f"mix({len(self.parts)} datasets, weights={list(self.schedule[0][1])}{changes})"
+
+    @property
+    def is_blocks(self) -> bool:
+        return all(part.blocks for part in self.parts)
 
     @property
     def shard_sources(self) -> list[ShardSource]:
@@ -126,7 +151,9 @@ class MixOrder:
 
     def _stretches(self, lane: Lane, notes: Notes) -> list[tuple[int, int | None, tuple[float, ...]]]:
         """(start, stop, weights) for each change of weights."""
-        changes = [(at // lane.world, weights) for at, weights in notes.weights] or [(0, self.source.weights)]
+        changes = [
+            (at // (lane.world * lane.workers), weights) for at, weights in notes.weights or self.source.schedule
+        ]
         stops = [*(at for at, _ in changes[1:]), None]
         return [(start, stop, weights) for (start, weights), stop in zip(changes, stops)]
 
@@ -166,7 +193,7 @@ class MixOrder:
         if part.source is not None:
             yield from walk(self.part_order(index), lane, position, notes)
             return
-        own = lane.run_in(len(part.dataset)) or range(len(part.dataset))
+        own = part.run_of(lane)
         first, skip = divmod(position, len(own) or 1)
         for number in itertools.count(first) if own else ():
             indices = permutation(len(part.dataset), mix_seed(self.part_seed(index), number))[own.start : own.stop]
@@ -206,22 +233,30 @@ class MixOrder:
             raise ValueError(f"mix() got no samples from {self.source.parts[index].dataset!r:.200}")
         return items
 
-    def _shard_parts(self, lane: Lane, position: int, notes: Notes) -> Iterator[tuple[ShardOrder, int]]:
-        for index, start in enumerate(self.positions(lane, position, notes)):
+    def samples_read(self, lane: Lane, cut: Cut, notes: Notes) -> list[int]:
+        """Where each part stands in its own order. One that filters or makes blocks keeps its own count."""
+        positions = self.positions(lane, cut.position, notes)
+        for part, position, _ in cut.feeds:
+            positions[part] = position
+        return positions
+
+    def _shard_parts(self, lane: Lane, cut: Cut, notes: Notes) -> Iterator[tuple[ShardOrder, int]]:
+        for index, start in enumerate(self.samples_read(lane, cut, notes)):
             if self.source.parts[index].source is not None:
                 yield self.part_order(index), start
 
     def land(self, lane: Lane, position: int, epoch: int, notes: Notes) -> None:
-        for order, start in self._shard_parts(lane, position, notes):
+        for order, start in self._shard_parts(lane, Cut(position), notes):
             order.land(lane, start, epoch, notes)
 
-    def forget(self, lane: Lane, position: int, notes: Notes) -> None:
-        # A part that filters stands further on than this says, so it only keeps more than it needs.
-        for order, start in self._shard_parts(lane, position, notes):
-            order.forget(lane, start, notes)
+    def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
+        for order, start in self._shard_parts(lane, cut, notes):
+            order.forget(lane, Cut(start), notes)
 
     def reweigh(self, lane: Lane, position: int, notes: Notes) -> None:
-        """Makes the source's present weights hold from `position` on."""
-        at = position * lane.world if notes.weights else 0
-        if not notes.weights or notes.weights[-1][1] != self.source.weights:
-            notes.weights = [*(change for change in notes.weights if change[0] < at), (at, self.source.weights)]
+        """Makes the source's present schedule hold from `position` on."""
+        at, schedule = position * lane.world if notes.weights else 0, self.source.schedule
+        now, later = [weights for start, weights in schedule if start <= at][-1], [c for c in schedule if c[0] > at]
+        noted = notes.weights[-1 - len(later) :]
+        if not noted or noted[0][1] != now or noted[1:] != later:
+            notes.weights = [*(change for change in notes.weights if change[0] < at), (at, now), *later]

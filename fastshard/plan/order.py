@@ -10,6 +10,7 @@ import numpy as np
 from fastshard.order._shuffle import mix_seed
 from fastshard.order.references import Table
 from fastshard.order.shares import Stint, run_of
+from fastshard.plan.cursor import Cut
 from fastshard.plan.notes import Notes
 from fastshard.shards.scan import LENGTH, REFERENCE_COLUMNS, SHARD, UNREADABLE
 
@@ -87,7 +88,7 @@ class Order(Protocol):
     def land(self, lane: Lane, position: int, epoch: int, notes: Notes) -> None:
         """Prepares for an epoch that starts at `position`, although the ones before it have not been read."""
 
-    def forget(self, lane: Lane, position: int, notes: Notes) -> None:
+    def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         """Drops the notes that only earlier positions need."""
 
 

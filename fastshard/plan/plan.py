@@ -49,7 +49,7 @@ def compile_plan(
     if isinstance(source, ShardSource) and source.epoch_size and (passes != 1 or limit is not None):
         raise ValueError("epoch_size sets the epoch's length, so it cannot be combined with with_epoch or repeat")
     movable = isinstance(source, ShardSource) or (
-        isinstance(source, MixSource) and not any(part.restart for part in source.parts)
+        isinstance(source, MixSource) and not any(part.restart or part.blocks for part in source.parts)
     )
     moved: list[Shuffle] = []
     stages = []
@@ -319,7 +319,7 @@ class Plan:
         """What ranks that split the data must have in common."""
         plan = {**self.identity, "seed": epoch.seed, "world_size": self.lane().world, "epoch": epoch.number}
         if isinstance(self.source, MixSource):
-            plan["weights"] = self.source.weights
+            plan["weights"] = self.source.schedule
         elif self.source.streamed:
             counted = self.source.splits_samples and self.source.has_counts(by_reading=True)
             plan["the counts"] = zlib.crc32(self.source.counts) if counted else None

@@ -11,6 +11,7 @@ import numpy as np
 from fastshard.order._shuffle import Generator as Draws, mix_seed, shuffled
 from fastshard.order.references import Seek, planned, seek_to
 from fastshard.order.shares import pieces_of
+from fastshard.plan.cursor import Cut
 from fastshard.plan.notes import Notes, PassNotes
 from fastshard.plan.opening import Opener, Segment, lengths_of
 from fastshard.plan.order import NO_ROWS, Block, Epoch, Lane, Shuffling, Walker
@@ -80,8 +81,8 @@ class ShardOrder:
             if each_worker_would_count or not source.has_counts(by_reading=True):
                 notes.passes[self.track(lane)] = {epoch * LANDING: PassNotes(position)}
 
-    def forget(self, lane: Lane, position: int, notes: Notes) -> None:
-        notes.forget(self.track(lane), position)
+    def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
+        notes.forget(self.track(lane), cut.position)
 
     def _reading(self, lane: Lane) -> Lane:
         """With a chosen seed and no splitter, readers get one order, which a later stage of the user's may split."""

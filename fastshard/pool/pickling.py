@@ -110,3 +110,23 @@ class Shipped:
     def open(self) -> Any:
         pickled, self._pickled = self._pickled, None
         return self._job if pickled is None else pickle.loads(pickled)
+
+
+class Separately(list[Any]):
+    """A list whose items are pickled one by one, so that whoever needs a few does not unpickle the rest."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickler, ends = ResultPickler(stream := io.BytesIO(), 5), [0]
+        for item in self:
+            pickler.dump(item)
+            pickler.clear_memo()
+            ends.append(stream.tell())
+        return _Pickles, (pickle.PickleBuffer(stream.getbuffer()), np.array(ends, np.int64).tobytes())
+
+
+class _Pickles:
+    def __init__(self, stream: Any, ends: bytes) -> None:
+        self._stream, self._ends = memoryview(stream), memoryview(ends).cast("q")
+
+    def __getitem__(self, index: int) -> Any:
+        return pickle.loads(self._stream[self._ends[index] : self._ends[index + 1]])

@@ -21,7 +21,9 @@ from fastshard.vision.fetch import active_fetch
 MAX_BUCKETS = 1000  # each holds up to a batch of samples
 
 
-def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool, in_place: bool) -> Any:
+def combine(
+    values: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True, in_place: bool = False
+) -> Any:
     first = values[0]
     if isinstance(first, (int, float)) and combine_scalars:
         return np.array(values)
@@ -41,24 +43,31 @@ def _combine(values: Sequence[Any], combine_tensors: bool, combine_scalars: bool
 
 def default_collation_fn(samples: Sequence[Any], combine_tensors: bool = True, combine_scalars: bool = True) -> Any:
     """Collates tuples or dicts by field: numbers and arrays to arrays, tensors to tensors, the rest to lists."""
-    return _by_field(samples, lambda values: _combine(values, combine_tensors, combine_scalars, in_place=False))
+    return _by_field(samples, lambda values: combine(values, combine_tensors, combine_scalars))
 
 
-def _by_field(samples: Sequence[Any], combine: Callable[[Sequence[Any]], Any]) -> Any:
+def columns_of(samples: Sequence[Any]) -> dict[Any, Sequence[Any]]:
+    """The values of each field, by its name or its position."""
     first = samples[0]
-    if isinstance(first, dict):
-        for sample in samples:
-            if sample.keys() != first.keys():
-                raise ValueError(
-                    f"cannot batch samples with different fields: {first.get('__key__')!r} has {list(first)} and "
-                    f"{sample.get('__key__')!r} has {list(sample)}. Pick the fields first, with to_tuple() or rename()."
-                )
-        return {key: combine([sample[key] for sample in samples]) for key in first}
-    if not isinstance(first, (tuple, list)):
-        return combine(samples)
-    if len(lengths := set(map(len, samples))) > 1:
-        raise ValueError(f"cannot batch tuples of different lengths {sorted(lengths)}")
-    return tuple([combine(column) for column in zip(*samples)])
+    if isinstance(first, (tuple, list)):
+        if len(lengths := set(map(len, samples))) > 1:
+            raise ValueError(f"cannot batch tuples of different lengths {sorted(lengths)}")
+        return dict(enumerate(zip(*samples)))
+    for sample in samples:
+        if sample.keys() != first.keys():
+            raise ValueError(
+                f"cannot batch samples with different fields: {first.get('__key__')!r} has {list(first)} and "
+                f"{sample.get('__key__')!r} has {list(sample)}. Pick the fields first, with to_tuple() or rename()."
+            )
+    return {key: [sample[key] for sample in samples] for key in first}
+
+
+def _by_field(samples: Sequence[Any], combined: Callable[[Sequence[Any]], Any]) -> Any:
+    if isinstance(samples[0], dict):
+        return {key: combined(column) for key, column in columns_of(samples).items()}
+    if isinstance(samples[0], (tuple, list)):
+        return tuple(map(combined, columns_of(samples).values()))
+    return combined(samples)
 
 
 class Batched(BuiltIn):
@@ -107,7 +116,7 @@ class Batched(BuiltIn):
         if self.collation_fn is None:
             return samples
         if self.collation_fn is default_collation_fn:
-            batch = _by_field(samples, lambda values: _combine(values, True, True, in_place=True))
+            batch = _by_field(samples, lambda values: combine(values, in_place=True))
         elif (collate := faster(self.collation_fn)) is default_collate:
             batch = collate(samples)
         else:
@@ -147,7 +156,8 @@ class Bucketed(Batched):
     """Makes batches of samples that are alike. The buckets draw on all workers.
 
     Args:
-        batchsize: The samples in a batch.
+        batchsize: The samples in a batch. Or a size for each bucket: a dict by their names, or with `boundaries` a
+            list by interval, one longer than those.
         key: Takes a sample and names its bucket, such as a rounded aspect ratio. There may be 1,000 buckets.
         boundaries: With these, `key` gives a number, and each interval up to and including a boundary is a bucket.
         collation_fn: As for `batched`.
@@ -161,21 +171,28 @@ class Bucketed(Batched):
 
     def __init__(
         self,
-        batchsize: int,
+        batchsize: int | Sequence[int] | Mapping[Any, int],
         key: Callable[[Any], Any],
         boundaries: Sequence[float] | None = None,
         collation_fn: Callable[[list[Any]], Any] | None = default_collation_fn,
         partial: bool = True,
     ) -> None:
-        super().__init__(batchsize, collation_fn, partial)
         self.key, self.boundaries = key, None if boundaries is None else sorted(boundaries)
+        self.sizes = _bucket_sizes(batchsize, boundaries)
+        super().__init__(max(self.sizes.values()) if self.sizes else batchsize, collation_fn, partial)  # type: ignore[arg-type]
         self.shown, self.runs_user_code = (batchsize, key), True
 
     def count(self, items: int) -> None:
         return None
 
     def bucket_of(self, sample: Any) -> Any:
-        return self.key(sample) if self.boundaries is None else bisect.bisect_left(self.boundaries, self.key(sample))
+        name = self.key(sample) if self.boundaries is None else bisect.bisect_left(self.boundaries, self.key(sample))
+        if self.sizes and name not in self.sizes:
+            raise ValueError(f"bucketed() has batch sizes for {list(self.sizes)}, but a sample's key is {name!r}")
+        return name
+
+    def size_of(self, bucket: Any) -> int:
+        return self.sizes[bucket] if self.sizes else self.batchsize
 
     def _full_buckets(self, source: Iterable[Any]) -> Iterator[list[tuple[Any, Any]]]:
         trace = current_trace()
@@ -183,7 +200,7 @@ class Bucketed(Batched):
         for sample in source:
             name = self.bucket_of(sample)
             buckets.setdefault(name, []).append((sample, trace.key))
-            if len(buckets[name]) == self.batchsize:
+            if len(buckets[name]) == self.size_of(name):
                 yield buckets.pop(name)
             check_buckets(len(buckets))
         yield from buckets.values() if self.partial else ()
@@ -193,6 +210,21 @@ class Bucketed(Batched):
         for bucket in self._full_buckets(source):
             samples, trace.key = map(list, zip(*bucket))
             yield self.collate(samples)
+
+
+def _bucket_sizes(sizes: Any, boundaries: Sequence[float] | None) -> dict[Any, int]:
+    """Empty if there is one size for all."""
+    if not isinstance(sizes, Sized):
+        return {}
+    if boundaries is not None and (len(sizes) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries)):
+        raise ValueError(
+            f"bucketed() needs rising boundaries and one batch size more, the last for what is above them all; it got "
+            f"the boundaries {list(boundaries)} and the sizes {sizes}"
+        )
+    table = dict(sizes if isinstance(sizes, Mapping) else enumerate(sizes))  # type: ignore[arg-type]
+    if min(table.values(), default=0) < 1:
+        raise ValueError(f"each batch size must be at least 1, but they are {sizes}")
+    return {name: int(size) for name, size in table.items()}
 
 
 def check_buckets(count: int) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fastshard.stages import batches, fields, filters, patterns, several, shuffles, watching
+from fastshard.stages import batches, blocks, fields, filters, patterns, several, shuffles, sized, watching
 from fastshard.stages.handlers import Handler, reraise_exception
 
 Self = TypeVar("Self", bound="FluidInterface")
@@ -80,9 +80,23 @@ class FluidInterface:
         """Collates `batchsize` samples at a time. With `partial=False` a short last batch is dropped."""
         return self.compose(batches.Batched(batchsize, collation_fn, partial))
 
-    def bucketed(self: Self, batchsize: int, key: Callable[[Any], Any], *args: Any, **kw: Any) -> Self:
+    def bucketed(
+        self: Self, batchsize: int | Sequence[int] | Mapping[Any, int], key: Callable[[Any], Any], *args: Any, **kw: Any
+    ) -> Self:
         """Batches samples that are alike: `bucketed(32, length_of, boundaries=[16, 64], collation_fn=pad)`."""
         return self.compose(batches.Bucketed(batchsize, key, *args, **kw))
+
+    def blocks(self: Self, length: int, separator: int | Sequence[int] | None = None, **kw: Any) -> Self:
+        """Joins token sequences end to end and cuts them into blocks of `length`."""
+        return self.compose(blocks.Blocks(length, separator, **kw))
+
+    def binned(self: Self, capacity: float, size: Callable[[Any], float], *args: Any, **kw: Any) -> Self:
+        """Gives lists of whole samples whose sizes add up to at most `capacity`."""
+        return self.compose(sized.Binned(capacity, size, *args, **kw))
+
+    def budgeted(self: Self, budget: float, size: Callable[[Any], float], *args: Any, **kw: Any) -> Self:
+        """Makes padded batches of similar samples, whose number times the largest size is at most `budget`."""
+        return self.compose(sized.Budgeted(budget, size, *args, **kw))
 
     def unbatched(self: Self) -> Self:
         """Undoes batching."""

@@ -59,7 +59,7 @@ class MapBatched(SeveralAtOnce):
         handler: Decides about a sample for which `f` raises.
 
     Examples:
-        >>> list(MapBatched(lambda texts: [text.upper() for text in texts])(["a", "b"]))
+        >>> list(fastshard.FluidWrapper(["a", "b"]).map_batched(lambda texts: [text.upper() for text in texts]))
         ['A', 'B']
     """
 

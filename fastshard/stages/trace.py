@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ class Counts(NamedTuple):
     skipped: int = 0
     repeated: int = 0
     filtered: int = 0
+    parts: Sequence[int] = ()  # the items taken from each dataset of a mix
 
 
 class Enclosure(NamedTuple):
@@ -33,12 +34,24 @@ class Trace:
     `blocker` is the `Losses` of a stage that has lost much and passed nothing.
     """
 
-    __slots__ = ("blocker", "enclosure", "filtered", "key", "last_error", "lost", "repeated", "skipped", "stopped")
+    __slots__ = (
+        "blocker",
+        "enclosure",
+        "filtered",
+        "key",
+        "last_error",
+        "lost",
+        "parts",
+        "repeated",
+        "skipped",
+        "stopped",
+    )
 
     def __init__(self, enclosure: Enclosure | None = None) -> None:
         self.enclosure = enclosure or Enclosure()
         self.key: Any = None
         self.skipped = self.repeated = self.filtered = 0
+        self.parts: list[int] = []
         self.lost = 0  # skipped or filtered, and never reset
         self.stopped = False
         self.last_error: Exception | None = None
@@ -46,10 +59,11 @@ class Trace:
 
     def take_counts(self) -> Counts | None:
         """The counts since the last call, or None if all are 0."""
-        if not (self.skipped or self.repeated or self.filtered):
+        if not (self.skipped or self.repeated or self.filtered or self.parts):
             return None
-        counts = Counts(self.skipped, self.repeated, self.filtered)
+        counts = Counts(self.skipped, self.repeated, self.filtered, self.parts)
         self.skipped = self.repeated = self.filtered = 0
+        self.parts = []
         return counts
 
 

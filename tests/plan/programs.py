@@ -61,6 +61,28 @@ STAGES = {
 }
 
 
+def as_tokens(sample):
+    """Each token carries the sample's value, and the first is marked by its sign."""
+    value = 1 + int(sample[0] * 1e6)
+    return [value] + [-value] * (int(sample[0]) % 5)
+
+
+def starts_in(block):
+    return ((block[block > 0] - 1) / 1e6,)
+
+
+def weight(sample):
+    return 1 + int(sample[0]) % 3
+
+
+PACKERS = {
+    "blocks": lambda size: (fs.map(as_tokens), fs.blocks(3 * size, pad=0), fs.map(starts_in)),
+    "binned": lambda size: (fs.binned(size + 1, weight, fs.filters.default_collation_fn),),
+    "budgeted": lambda size: (fs.budgeted(2 * size, weight),),
+    "bucket sizes": lambda size: (fs.bucketed([1, size, 3], weight, boundaries=[1, 2]),),
+}
+
+
 class Data:
     def __init__(self, folder, counts):
         self.total, self.local = sum(counts), make_shards(folder, counts)
@@ -88,7 +110,9 @@ class Program:
             streamed=draw.random() < 0.2,
             shuffled=draw.random() < 0.75,
             stages=draw.sample(sorted(STAGES), draw.choice([0, 1, 1, 2, 3])),
-            batching=draw.choice(["loader", "loader", "dataset", "bucketed", "both", "none", "shuffled", "after"]),
+            batching=draw.choice(
+                ["loader", "loader", "dataset", "bucketed", "both", "none", "shuffled", "after", *PACKERS]
+            ),
             size=draw.choice([2, 5, 8]),
             length=draw.choice(["pass", "pass", "pass", "repeat", "with_epoch", "epoch_size"]),
         )
@@ -119,6 +143,8 @@ class Program:
         dataset = dataset.compose(*(STAGES[name][0]() for name in self.stages), fs.map(augmented))
         if self.batching == "bucketed":
             dataset = dataset.compose(fs.bucketed(self.size, lambda sample: int(sample[0]) % 4))
+        elif self.batching in PACKERS:
+            dataset = dataset.compose(*PACKERS[self.batching](self.size))
         elif self.batching not in ("loader", "none"):
             dataset = dataset.compose(fs.batched(self.size), *[fs.shuffle(3)] * (self.batching == "shuffled"))
         if self.length == "with_epoch":
@@ -126,7 +152,10 @@ class Program:
         return dataset.repeat(2) if self.length == "repeat" else dataset
 
     def loader(self, data, workers, **place):
-        dataset, size = self.dataset(data, **place), {"loader": self.size, "both": 2}.get(self.batching)
+        dataset, size = (
+            self.dataset(data, **place),
+            {"loader": self.size, "both": 2, "blocks": 2, "binned": 2}.get(self.batching),
+        )
         if self.batching == "after":
             return (
                 fs.WebLoader(dataset, None, num_workers=workers).unbatched().shuffle(4).map(augmented_again).batched(7)

@@ -73,6 +73,8 @@ def large(tmp_path_factory):
 
 def test_resuming_loads_little_that_it_skips(large, seed):
     program = Program.drawn(seed, length="pass", streamed=False)
+    if program.batching in ("binned", "budgeted"):  # their rounds are longer than this data, and have their own test
+        program.batching = "blocks"
     loader = program.loader(large, 0)
     if program.length == "with_epoch":
         (loader.pipeline[0] if program.batching == "after" else loader).dataset.with_epoch(400)

@@ -1,0 +1,40 @@
+"""How often each dataset of a mix has been gone through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fastshard.plan.chunking import Chunking
+from fastshard.plan.cursor import Cut, Pooled, earliest_cut
+from fastshard.plan.mix_order import MixOrder
+from fastshard.plan.notes import Notes
+from fastshard.shards.counts import quick_to_count
+
+
+@dataclass
+class MixProgress:
+    """The engine only moves `cursor`; the rest is worked out when someone asks."""
+
+    chunking: Chunking
+    notes: Notes
+    cursor: Cut | Pooled
+
+    def passes(self) -> list[float | None]:
+        chunking, cut = self.chunking, earliest_cut(self.cursor)
+        order, lane, epoch = chunking.order, chunking.lane, chunking.epoch
+        assert isinstance(order, MixOrder)
+        if epoch.stints and (share := chunking.plan.share(epoch, lane)) is not None:
+            # Positions count only what the earlier ranks left of this epoch.
+            cut = Cut((epoch.number + 1) * (chunking.extent or 0) - share.samples + cut.position)
+        read = order.samples_read(lane, cut, self.notes)
+        return [None if (size := self._pass_size(order, at)) is None else n / (size or 1) for at, n in enumerate(read)]
+
+    def _pass_size(self, order: MixOrder, index: int) -> int | None:
+        part, lane = order.source.parts[index], self.chunking.lane
+        if (source := part.source) is None:
+            return len(part.run_of(lane))
+        is_known = "counts" in vars(source) or (not source.streamed and quick_to_count(source.urls, source.options))
+        if not (is_known or (source.streamed and source.has_counts(by_reading=False))):
+            return None
+        size = order.part_order(index).pass_size(lane)
+        return size // lane.world if source.resampled else size
