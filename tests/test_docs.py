@@ -1,15 +1,19 @@
 """The manual's code blocks run, its links resolve, and its references match the package."""
 
+import doctest
 import inspect
 import multiprocessing
 import os
 import re
+import runpy
 import shlex
 import subprocess
+import sys
 import types
 from pathlib import Path
 
 import pytest
+import servers
 import torch
 import yaml
 from shardlib import image_fields, jpeg, make_shards
@@ -20,18 +24,20 @@ import fastshard
 from fastshard.cli.main import main
 
 ROOT = Path(__file__).parent.parent
+reference = types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs/reference.py")))
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(.*)\n((?s:.*?))^```$", re.MULTILINE)
+BLOCK = re.compile(r"^(?:<!-- (not run|save as): (.+) -->\n)?```(.*)\n((?s:.*?))^```$", re.MULTILINE)
+HOMES = "README.md", "docs/index.md"  # the second shows the first on the site
 SHARDS = "train-{000..007}.tar"
 
 
 def blocks(page):
-    """The language and source of each block to run. The source keeps its line numbers, for tracebacks."""
+    """The language, or the file's name, and the source of each block to use. It keeps its line numbers."""
     text = PAGES[page]
-    found = [match for match in BLOCK.finditer(text) if not match[1] and match[2] not in ("text", "json")]
-    return [(match[2], "\n" * text.count("\n", 0, match.start(3)) + match[3]) for match in found]
+    found = [match for match in BLOCK.finditer(text) if match[1] != "not run" and match[3] in ("python", "sh")]
+    return [(match[2] or match[3], "\n" * text.count("\n", 0, match.start(4)) + match[4]) for match in found]
 
 
 def given(page):
@@ -93,20 +99,43 @@ def run_python(source, page):
             next(iter(value))
 
 
+def run_ranks(count, command):
+    """As torchrun would, but forked, to import torch only once."""
+
+    def run_rank(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        sys.argv = command
+        runpy.run_path(command[0], run_name="__main__")
+
+    port = servers.free_port()
+    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(rank,)) for rank in range(count)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(30)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0] * count
+
+
 def run_shell(source, page):
     for line in filter(None, source.replace("\\\n", "").splitlines()):
         words = shlex.split(line, comments=True)
         if words[:1] == ["fastshard"] and not {"|", ">", "&&"} & set(words):  # here, to import torch only once
             hurry = ["--seconds", "0.5", "--workers", "1"] if words[1] == "bench" else []
             assert main([*words[1:], *hurry]) == 0, f"{page}: {line}"
+        elif words[:2] == ["torchrun", "--nproc-per-node"]:
+            run_ranks(int(words[2]), words[3:])
         else:
             subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True)
 
 
 def run_page(page):
     torch.set_num_threads(1)  # a forked child cannot use its parent's OpenMP threads
-    for language, source in blocks(page):
-        {"python": run_python, "sh": run_shell}[language](source, page)
+    for kind, source in blocks(page):
+        if run := {"python": run_python, "sh": run_shell}.get(kind):
+            run(source, page)
+        else:
+            Path(kind).write_text(source)
 
 
 @pytest.fixture
@@ -134,19 +163,34 @@ def bucket(workplace, s3, tmp_path, monkeypatch):
     s3.fs.pipe({f"bucket/{path.name}": path.read_bytes() for path in tmp_path.glob("train-*.tar")})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def in_a_fork(function, *args):
+    """A fork shares our imports, and takes with it what it changes, such as the meaning of `import webdataset`."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=args)
+    child.start()
+    child.join(100)
+    child.kill()
+    assert child.exitcode == 0, "see the captured stderr"
+
+
+def test_the_tutorial_resumes_to_the_loss_of_an_unbroken_run(workplace, capfd):
+    def follow():
+        run_page("docs/tutorial.md")
+        os.remove("checkpoint.pt")
+        run_ranks(2, ["train.py", "20"])
+
+    in_a_fork(follow)
+    resumed, unbroken = re.findall(r"step 20: loss ([\d.]+)", capfd.readouterr().out)
+    assert resumed == unbroken and float(resumed) > 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "docs/tutorial.md"])
 def test_code_blocks_run(page, workplace, request):
     code = "".join(source for _, source in blocks(page))
     assert set(re.findall(r"\w+://[\w.-]*", code)) <= {"s3://bucket"}, "a block would contact another host"
     assert not re.search(r"\bpip |\./dev |-m benchmarks", code), "put <!-- not run: the reason --> before that block"
     if "s3://" in code:
         request.getfixturevalue("bucket")
-    # A fork shares our imports, and takes with it what a page changes, such as the meaning of `import webdataset`.
-    child = multiprocessing.get_context("fork").Process(target=run_page, args=(page,))
-    child.start()
-    child.join(100)
-    child.kill()
-    assert child.exitcode == 0, "see the captured stderr"
+    in_a_fork(run_page, page)
 
 
 def anchors(path):
@@ -170,33 +214,54 @@ def first_column(text):
 
 
 def test_the_readme_lists_every_page():
-    assert {*re.findall(r"^\| \[.+\]\((.+?)\)", PAGES["README.md"], re.MULTILINE), "README.md"} >= set(PAGES)
+    assert {*re.findall(r"^\| \[.+\]\((.+?)\)", PAGES["README.md"], re.MULTILINE), *HOMES} >= set(PAGES)
 
 
-def test_the_api_reference_has_every_public_name_once():
-    names = [entry.partition("(")[0] for entry in first_column(PAGES["docs/api.md"])]
-    assert sorted(names) == sorted({*fastshard.__all__, "__version__"})
-    assert all(getattr(fastshard, name) is not None for name in names)
+def callables():
+    """Each public callable, by its name in the reference."""
+    for name, value in reference.public().items():
+        if name not in reference.VALUES:
+            yield name, value
+        for member in reference.MEMBERS.get(name, "").split():
+            if inspect.isfunction(method := getattr(value, member)):
+                yield f"{name}.{member}", method
 
 
-def test_the_api_reference_has_true_signatures():
-    def spelled(parameter):
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
-        return stars + parameter.name + ("" if parameter.default is parameter.empty else "=")
+CALLABLES = dict(callables())
 
-    for entry in filter(re.compile(r"\w+\(").match, first_column(PAGES["docs/api.md"])):
-        name, _, listed = entry[:-1].partition("(")
-        parameters = inspect.signature(getattr(fastshard, name)).parameters
-        actual = [spelled(parameter) for parameter in parameters.values()]
-        kinds = [parameter.kind.name for parameter in parameters.values()]
-        if "KEYWORD_ONLY" in kinds and "VAR_POSITIONAL" not in kinds:
-            actual.insert(kinds.index("KEYWORD_ONLY"), "*")
-        pattern = ""
-        for argument in filter(None, listed.split(", ")):
-            keyword, equals, default = argument.partition("=")
-            pattern += r"(\S+ )+" if argument == "..." else re.escape(f"{keyword}{equals} ")
-            assert not default or eval(default) == parameters[keyword].default, entry
-        assert re.fullmatch(pattern, "".join(f"{argument} " for argument in actual)), (entry, actual)
+
+def arguments(function):
+    if inspect.isclass(function) and not inspect.isfunction(function.__init__):
+        return []
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    parameters = inspect.signature(function).parameters.values()
+    return [stars.get(one.kind, "") + one.name for one in parameters if one.name != "self"]
+
+
+def documented(function):
+    section = inspect.cleandoc(function.__doc__).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    return re.findall(r"^    (\*{0,2}\w+): \S", section, re.MULTILINE)
+
+
+def test_every_public_callable_documents_each_of_its_arguments():
+    wrong = {}
+    for name, function in CALLABLES.items():
+        assert function.__doc__, name
+        actual, described = arguments(function), documented(function)
+        if name.startswith("FluidInterface.") and not described and actual:  # it leaves them to its stage
+            stage = documented(getattr(fastshard, name.partition(".")[2]))
+            described = [argument for argument in actual if argument in stage or argument[0] == "*"]
+        if described != actual and function not in reference.RETURNED:
+            wrong[name] = sorted(set(actual) ^ set(described)) or "in another order"
+    assert not wrong, "list these under 'Args:', in the order of the signature"
+
+
+def test_the_docstrings_examples_run(workplace):
+    runner = doctest.DocTestRunner(verbose=False)
+    for name, function in CALLABLES.items():
+        names = {**vars(sys.modules[function.__module__]), "fastshard": fastshard}
+        runner.run(doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, None))
+    assert runner.tries and not runner.failures
 
 
 def test_the_saved_state_has_the_documented_keys(shards):

@@ -1,6 +1,5 @@
 """`ImageTransform` against the torchvision pipelines that it stands for."""
 
-import doctest
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import torch
 from torchvision import transforms as v1
 from vision_reference import MEAN, SPECS, STD, Slot, assert_same, decode, encode, from_jpeg, picture, seeded
 
-from fastshard.vision import transform as module
 from fastshard.vision.fusion import fuse_transform
 from fastshard.vision.transform import ImageTransform
 
@@ -138,7 +136,3 @@ fuse_transform(ImageTransform(8))(PIL.Image.new("RGB", (9, 9)))
 assert fuse_transform(abs) is None and "torchvision" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_the_docstring_example_runs():
-    assert doctest.testmod(module) == (0, 2)
