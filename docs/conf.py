@@ -15,7 +15,6 @@ html_theme, html_title = "furo", "fastshard"
 html_show_copyright = False
 default_role = "code"  # docstrings mark code as Markdown does
 myst_heading_anchors = 3
-smartquotes = False  # it would turn --option into a dash
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 add_module_names = False
@@ -40,5 +39,10 @@ def complete(app, page: str, source: list[str]) -> None:
         source[0] += "\n" + generate()
 
 
+def plain_defaults(app, what, name, value, options, signature: str | None, result: str | None):
+    return signature and re.sub(r"<function (\w+)[^>]*>", r"\1", signature), result
+
+
 def setup(app) -> None:
+    app.connect("autodoc-process-signature", plain_defaults)
     app.connect("source-read", complete)

@@ -1,7 +1,6 @@
 """What the manual's reference holds, and in which order."""
 
 import argparse
-import inspect
 import types
 
 import fastshard
@@ -55,27 +54,26 @@ def public() -> dict[str, object]:
     return {name: value for name, value in named.items() if not isinstance(value, types.ModuleType)}
 
 
-def _section(value: object) -> str:
+def _place(value: object) -> tuple[str, int]:
     module = getattr(value, "__module__", "").removeprefix("fastshard.")
-    return next(title for title, own in SECTIONS.items() if not own or module.startswith(tuple(own.split())))
+    listed = ((title, *entry) for title, own in SECTIONS.items() for entry in enumerate(own.split(" ")))
+    return next((title, number) for title, number, start in listed if module.startswith(start))
 
 
 def _directive(name: str, value: object) -> str:
     if name in VALUES:
-        return f".. py:data:: fastshard.{name}\n\n   {VALUES[name]}"
-    path = f"{value.__module__ if value in RETURNED else 'fastshard'}.{name}"
-    if not inspect.isclass(value):
-        return f".. autofunction:: {path}"
-    if value.__name__ != name and name[0].islower():  # a stage, which users call like a function
+        return f".. py:data:: {name}\n   :module: fastshard\n\n   {VALUES[name]}"
+    path = f"{value.__module__}.{name}()" if value in RETURNED else f"fastshard.{name}"
+    if name[0].islower():  # also a stage's class, which users call like a function
         return f".. autofunction:: {path}"
     members = ", ".join(MEMBERS.get(name, "").split())
     return f".. autoclass:: {path}" + f"\n   :members: {members}" * bool(members)
 
 
 def api() -> str:
-    parts = []
+    parts, ordered = [], sorted(public().items(), key=lambda entry: _place(entry[1]))
     for title in sorted(SECTIONS, key=SHOWN_LAST.__contains__):
-        entries = [_directive(name, value) for name, value in public().items() if _section(value) == title]
+        entries = [_directive(name, value) for name, value in ordered if _place(value)[0] == title]
         parts.append(f"## {title}\n\n```{{eval-rst}}\n" + "\n\n".join(entries) + "\n```\n")
     modules = ", ".join(f"`{name}`" for name in fastshard.__all__ if name not in public())
     return "\n".join([*parts, f"webdataset's modules: {modules}. `__version__` is the release, as a string.\n"])

@@ -45,7 +45,7 @@ class Decoder:
         partial: Passes over values that are decoded already.
         allow_classes: More classes, or their dotted names, that pickles may name. `"all"` is as unsafe as
             `pickle.loads`.
-        max_decompressed: The most bytes that a `gz` or `npz` field may expand to.
+        max_decompressed: The most bytes that a `gz` or `npz` field may expand to; 1 GiB by default.
 
     Examples:
         >>> Decoder(["pil"])({"__key__": "a", "cls": b"7", "bin": b"7"})

@@ -74,8 +74,8 @@ class TarWriter(_Closing):
 
     Args:
         fileobj: A path, a URL, or a binary stream, which is left open.
-        user: Each member's owner.
-        group: Each member's group.
+        user: Each member's owner; `bigdata` by default, as in webdataset.
+        group: Each member's group, with the same default.
         mode: Each member's permissions.
         compress: `"gz"` or True, `"bz2"`, `"xz"`, `"zst"` or False; each format carries a checksum. The default follows
             the name's suffix, unless a command names a compressor itself, as `pipe:gzip > a.tar.gz` does.
