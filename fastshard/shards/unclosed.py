@@ -6,6 +6,7 @@ program exits with a failing status, or once a later writer has taken the same n
 
 from __future__ import annotations
 
+import _sitebuiltins
 import atexit
 import contextlib
 import functools
@@ -94,9 +95,9 @@ def _noting_failure(exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
     """Python tells no exit hook the status, so it is noted on the way."""
 
     @functools.wraps(exit)
-    def noting(*status: Any) -> NoReturn:
+    def noting(*args: Any, **kw: Any) -> NoReturn:
         try:
-            exit(*status)
+            exit(*args, **kw)
         except SystemExit as error:
             if error.code not in (None, 0):
                 vars(error)["_failure"] = _Failure()
@@ -149,6 +150,7 @@ def _is_idle(worker: threading.Thread) -> bool:
 
 
 sys.exit = _noting_failure(sys.exit)
+_sitebuiltins.Quitter.__call__ = _noting_failure(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
 with contextlib.suppress(RuntimeError):  # first imported while the program is ending
     threading._register_atexit(_settle_early)  # type: ignore[attr-defined]
     threading._threading_atexits.insert(0, _settle_early)  # type: ignore[attr-defined]  # again, once pools have ended

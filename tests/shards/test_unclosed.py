@@ -53,6 +53,7 @@ DISCARDED = {
     "global": "kept(True)",
     "local": "local(True)",
     "exit": "kept(); sys.exit(1)",
+    "built-in exit": "kept(); exit(2)",
     "exit with a local": "def main(): fill(sink := opened()); sys.exit('no disk')\nmain()",
     "interrupt": "kept(); raise KeyboardInterrupt",
     "thread": "threading.Thread(target=local, args=[True]).start()",
