@@ -9,7 +9,7 @@ from benchmarks.chart import ACCENT, INK
 DOCS = Path(__file__).parent.parent / "docs"
 SHOWN = ("hand-written", "reference", "timm-loader", "clip", "simclr", "dino", "diffusers")
 WIDTH, LEFT, LONGEST, ROW, TOP = 760, 390, 320, 20, 26
-TITLE = "Times as fast as webdataset or torch's loader, with only the import changed"
+TITLE = "Times as fast as webdataset or torch's loader, with the same image code"
 
 
 def recipes(page: str) -> dict[str, tuple[str, float]]:
