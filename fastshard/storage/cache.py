@@ -64,7 +64,7 @@ class Cache:
             magic, size, tag, modified = _TRAILER.unpack(file.read(_TRAILER.size))
             if (magic, size) == (_MAGIC, length):
                 with contextlib.suppress(OSError):  # it may be another user's
-                    _touch(self._path(url))
+                    touch(self._path(url))
                     if not self._tidied:  # the limit may be lower than last time
                         self._tidy()
                 unless_whole.pop_all()
@@ -88,7 +88,7 @@ class Cache:
             assert pending is not None
             pending.publish()
             with contextlib.suppress(OSError):
-                _touch(self._path(remote.url))
+                touch(self._path(remote.url))
                 self._tidy()
 
         try:
@@ -133,7 +133,7 @@ class Cache:
                     path.unlink(missing_ok=True)
 
 
-def _touch(path: Path) -> None:
+def touch(path: Path) -> None:
     # The kernel's own clock for files is too coarse to order quick uses, but only the owner may give a time.
     try:
         os.utime(path, ns=(time.time_ns(),) * 2)

@@ -36,7 +36,7 @@ def fetched_once(key: str, fetch: Callable[[], bytes], changes: bool = False) ->
         return fetch()
     path = Path(folder, hashlib.sha256(os.fsencode(key)).hexdigest() + SUFFIX)
     since = time.time() if changes else -math.inf
-    with one_thread(path), _one_process(path.with_suffix(".lock")):
+    with one_thread(path), one_process(path.with_suffix(".lock")):
         with contextlib.suppress(OSError):
             stored = path.read_bytes() if since < path.stat().st_mtime <= time.time() + 1 else b""
             if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -51,7 +51,7 @@ def fetched_once(key: str, fetch: Callable[[], bytes], changes: bool = False) ->
 
 
 @contextlib.contextmanager
-def _one_process(path: Path) -> Iterator[None]:
+def one_process(path: Path) -> Iterator[None]:
     """Where locks or the folder are not to be had, each process fetches for itself. No child inherits `lockf`."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):

@@ -29,6 +29,7 @@ from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
 from fastshard.storage.retry import Cancel, origin_of, retried
 from fastshard.storage.schemes import beside, has_ranges, is_http, is_remote, is_served, scheme_of
 from fastshard.storage.shared import fetched_once
+from fastshard.storage.spans import Span, span_pieces
 
 __all__ = ["Store", "Stream", "beside", "has_ranges"]
 
@@ -75,6 +76,15 @@ class Store:
     def open_shard(self, url: str, start: int = 0, stop: int | None = None, ahead: int = 64 << 20) -> Stream:
         """Starts to fetch and decompress a shard. After the first `read` it stays up to `ahead` bytes ahead."""
         return Stream(functools.partial(self._decompressed, url, start, END if stop is None else stop), ahead)
+
+    def open_spans(self, url: str, spans: Sequence[Span], ahead: int = 64 << 20) -> Stream:
+        """Starts to fetch ascending stretches of a served object, which come end to end, and never from the cache."""
+
+        def pieces(feed: Feed) -> Generator[bytes]:
+            feed.resources.enter_context(crew())
+            yield from span_pieces(self._remote(url, feed.cancel), spans, ahead // 2, feed)
+
+        return Stream(pieces, ahead // 2)
 
     def open_raw(self, url: str, ahead: int = 64 << 20) -> IO[bytes]:
         """The stored bytes, as a file. Raises at once if there is no such object."""
