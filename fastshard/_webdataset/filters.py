@@ -31,11 +31,13 @@ from fastshard.stages.filters import (
     Slice as slice,
 )
 from fastshard.stages.handlers import reraise_exception
+from fastshard.stages.joins import Join as join
 from fastshard.stages.patterns import ExtractKeys as extract_keys, RenameKeys as rename_keys, Xdecode as xdecode
 from fastshard.stages.several import MapBatched as map_batched
 from fastshard.stages.shuffles import Detshuffle as detshuffle, Shuffle as shuffle, shuffle_items as _shuffle
 from fastshard.stages.sized import Binned as binned, Budgeted as budgeted
 from fastshard.stages.stage import identity, pipelinefilter
+from fastshard.stages.subsets import Subset as subset
 from fastshard.stages.watching import info, log_keys
 
 __all__ = [
@@ -73,6 +75,7 @@ __all__ = [
     "getfirst",
     "identity",
     "info",
+    "join",
     "listed",
     "log_keys",
     "map",
@@ -88,6 +91,7 @@ __all__ = [
     "select",
     "shuffle",
     "slice",
+    "subset",
     "to_tuple",
     "transform_with",
     "unbatched",

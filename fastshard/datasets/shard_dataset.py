@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 import threading
@@ -15,12 +16,13 @@ from torch.utils.data import Dataset
 
 from fastshard.errors import add_note, redacted
 from fastshard.shards._samples import SampleReader
-from fastshard.shards.catalog import REMOTE, Integers, build_catalog
-from fastshard.shards.choices import chosen_files
+from fastshard.shards.catalog import Integers, build_catalog
 from fastshard.shards.fetch import OpenShards
-from fastshard.shards.fingerprint import fingerprint_of
+from fastshard.shards.fingerprint import fingerprint_as_read
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.no_match import no_match
 from fastshard.shards.remote import read_indexed
+from fastshard.shards.scan import REMOTE
 from fastshard.shards.threads import REMOTE_THREADS, in_threads
 from fastshard.stages.fields import describe_sample
 from fastshard.stages.fluent import FluidInterface
@@ -28,6 +30,7 @@ from fastshard.stages.handlers import Deferred, reraise_exception
 from fastshard.stages.images import Fusion
 from fastshard.stages.reading import Sample
 from fastshard.stages.stage import SampleStage, name_of
+from fastshard.stages.subsets import Subset
 from fastshard.stages.trace import Trace, current_trace, must_fuse_itself
 from fastshard.storage.store import Store
 from fastshard.storage.urls import Urls, expand_urls
@@ -83,21 +86,28 @@ class ShardDataset(Dataset[Any], FluidInterface):
         self.urls = list(expand_urls(urls, storage_options))
         self.stages: list[SampleStage] = []
         self._options = ReadOptions(select_files, rename_files, require_end, Store(storage_options))
+        self._empty_check, self._local = empty_check, _PerThread()
+        self._index()
+
+    def _index(self) -> None:
         self._catalog = build_catalog(self.urls, self._options)
-        self._local = _PerThread()
-        if empty_check and not len(self._catalog):
+        if self._empty_check and not len(self._catalog):
+            if self._options.subsets:
+                raise ValueError(no_match(self.urls, self._options))
             raise ValueError(
                 f"no samples found in {self!r}. A sample's files are named key.extension. "
                 "Pass empty_check=False to allow an empty dataset."
             )
 
     def compose(self: Self, *args: Any) -> Self:
-        """A copy with more stages. It shares the index.
+        """A copy with more stages. It shares the index, unless it takes a subset.
 
         Args:
-            *args: Stages that turn one sample into one sample.
+            *args: Stages that turn one sample into one sample, and subsets.
         """
-        for stage in args:
+        subsets = [stage.keys for stage in args if type(stage) is Subset]
+        stages = [stage for stage in args if type(stage) is not Subset]
+        for stage in stages:
             if not isinstance(stage, SampleStage):
                 raise TypeError(
                     f"{name_of(stage)} works on a stream, but {_ONE_EACH}. Shuffle and batch with the DataLoader, "
@@ -109,7 +119,11 @@ class ShardDataset(Dataset[Any], FluidInterface):
                     "catch the error in a map() that returns a substitute, or use WebDataset."
                 )
         result = copy.copy(self)
-        result.stages, result._local = [*self.stages, *args], _PerThread()
+        result.stages, result._local = [*self.stages, *stages], _PerThread()
+        if subsets:
+            result._options = dataclasses.replace(self._options, subsets=(*self._options.subsets, *subsets))
+            vars(result).pop("fingerprint", None)
+            result._index()
         return result
 
     def __len__(self) -> int:
@@ -133,14 +147,12 @@ class ShardDataset(Dataset[Any], FluidInterface):
     def __repr__(self) -> str:
         first = redacted(self.urls[0]) if self.urls else ""
         more = f" and {len(self.urls) - 1} more" if len(self.urls) > 1 else ""
-        return f"{type(self).__name__}({first!r}{more})"
+        subsets = "".join(f".subset({keys})" for keys in self._options.subsets)
+        return f"{type(self).__name__}({first!r}{more}){subsets}"
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
-        return {
-            **fingerprint_of(self.urls, self._options.store),
-            "chosen files": chosen_files(self.urls, self._options),
-        }
+        return fingerprint_as_read(self.urls, self._options)
 
     def position(self, key: str) -> int:
         """The position of a sample.

@@ -133,8 +133,8 @@ class WebDataset(DataPipeline, FluidInterface):
 
     @property
     def num_samples(self) -> int:
-        """The samples in all shards, over all ranks. Without an index or declared counts, the shards are scanned."""
-        return vars(self).get("_num_samples") or int(self.pipeline[0].counts.sum())
+        """The samples of all ranks, after any `subset`. Without an index or declared counts, shards are scanned."""
+        return vars(self).get("_num_samples") or int(self.plan().source.counts.sum())
 
     @num_samples.setter
     def num_samples(self, count: int) -> None:

@@ -29,6 +29,7 @@ from fastshard.stages.several import MapBatched
 from fastshard.stages.shuffles import Shuffle
 from fastshard.stages.splitting import split_by_worker
 from fastshard.stages.stage import is_ours, name_of, window_of
+from fastshard.stages.subsets import Subset
 
 
 class Recipe:
@@ -41,7 +42,7 @@ class Recipe:
 def compile_plan(
     pipeline: Sequence[Any], passes: int | None, limit: int | None, batcher: Batched | None, seeded: bool
 ) -> Plan:
-    """Moves into the order each shuffle that follows only stages that treat every sample on its own."""
+    """Moves into the order each shuffle and subset that follows only stages that treat every sample on its own."""
     if not pipeline:
         raise ValueError("the pipeline has no stages")
     source, *written = pipeline
@@ -52,10 +53,12 @@ def compile_plan(
         isinstance(source, MixSource) and not any(part.restart or part.blocks for part in source.parts)
     )
     moved: list[Shuffle] = []
-    stages = []
+    stages: list[Any] = []
     for stage in written:
         if movable and isinstance(stage, Shuffle) and window_of(stage):
             moved.append(stage)
+        elif movable and type(stage) is Subset and isinstance(source, ShardSource) and all(map(is_ours, stages)):
+            source = _within(source, stage)
         else:
             movable = movable and (is_one_to_one(stage) or (isinstance(stage, Select) and is_ours(stage)))
             stages.append(stage)
@@ -70,6 +73,12 @@ def compile_plan(
         seeded=seeded,
     )
     return Plan(source, shuffling, tuple(stages), batcher, passes, limit, tuple(stage.bufsize for stage in moved))
+
+
+def _within(source: ShardSource, subset: Subset) -> ShardSource:
+    if not any(whole is source for whole, _ in subset.folded):
+        subset.folded.append((source, source.within(subset.keys)))
+    return next(part for whole, part in subset.folded if whole is source)
 
 
 @dataclass(frozen=True)

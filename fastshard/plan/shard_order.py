@@ -95,8 +95,8 @@ class ShardOrder:
 
     def _shards(self, lane: Lane, number: int) -> tuple[Sequence[int], Lane]:
         shards, sharing = self.source.shards_for(lane, self.shuffling.whole_shards, mix_seed(self.dealing_seed, number))
-        if not shards and self.passes is None and self.source.splits_samples:
-            return range(len(self.source.urls)), sharing  # a lane without a shard must still keep step
+        if self.passes is None and self.source.splits_samples and self.source.holds_nothing(shards):
+            return range(len(self.source.urls)), sharing  # a lane without a sample must still keep step
         return shards, sharing
 
     def _interleave(self, lane: Lane) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from fastshard.order._shuffle import shuffled
 from fastshard.plan.order import Lane, NoSamples, Shuffling
 from fastshard.ranks.board import digest
 from fastshard.ranks.place import rank_and_world, worker_and_count
-from fastshard.shards.choices import chosen_files
 from fastshard.shards.counts import shard_counts, stream_counts
-from fastshard.shards.fingerprint import fingerprint_of
+from fastshard.shards.fingerprint import fingerprint_as_read
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.keyset import KeySet
+from fastshard.shards.no_match import no_match
 from fastshard.stages.handlers import Handler
 from fastshard.stages.splitting import split_by_node, split_by_worker, split_samples
 from fastshard.storage.files import local_path
@@ -61,7 +62,13 @@ class ShardSource:
 
     def __repr__(self) -> str:
         first = redacted(self.urls[0]) if self.urls else ""
-        return f"shards({first!r}{f' and {len(self.urls) - 1} more' if len(self.urls) > 1 else ''})"
+        subsets = "".join(f".subset({keys})" for keys in self.options.subsets)
+        return f"shards({first!r}{f' and {len(self.urls) - 1} more' if len(self.urls) > 1 else ''}){subsets}"
+
+    def within(self, keys: KeySet) -> ShardSource:
+        """The same shards, with only the samples that have these keys."""
+        options = replace(self.options, subsets=(*self.options.subsets, keys))
+        return replace(self, options=options, _uncounted=set(), _counted={})
 
     @functools.cached_property
     def streamed(self) -> bool:
@@ -71,7 +78,7 @@ class ShardSource:
     @functools.cached_property
     def counts(self) -> NDArray[np.int64]:
         if not self.streamed:
-            return shard_counts(self.urls, self.options)
+            return self._matching(shard_counts(self.urls, self.options))
         if not self.has_counts(by_reading=True):
             raise ValueError(f"cannot count the samples in {self!r}. {COUNTS_REMEDY}.")
         return self.counts
@@ -82,8 +89,23 @@ class ShardSource:
             if (counts := stream_counts(self.urls, self.options, by_reading)) is None:
                 self._uncounted.add(by_reading)
             else:
-                self.counts = counts
+                self.counts = self._matching(counts)
         return not self.streamed or "counts" in vars(self)
+
+    @property
+    def _needs_a_match(self) -> bool:
+        return bool(self.options.subsets) and (self.empty_check or self.hand_built)
+
+    def _matching(self, counts: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self._needs_a_match and not counts.any():
+            raise NoSamples(no_match(self.urls, self.options))
+        return counts
+
+    def holds_nothing(self, shards: Sequence[int]) -> bool:
+        """Whether there are no shards or, as far as counts tell, a subset leaves them empty."""
+        if not (shards and self.options.subsets and self.has_counts(by_reading=True)):
+            return not shards
+        return not any(self.counts_of([shard])[0] for shard in shards)
 
     @functools.cached_property
     def loose_chunk(self) -> int:
@@ -95,7 +117,7 @@ class ShardSource:
             return LOOSE_SAMPLES
         if size <= LOOSE_BYTES:
             return LOOSE_SAMPLES
-        count = int(shard_counts(self.urls[:1], self.options)[0])
+        count = int(shard_counts(self.urls[:1], self.options.without_subsets)[0])
         return min(LOOSE_SAMPLES, max(1, LOOSE_BYTES * count // size))
 
     def counts_of(self, shards: Sequence[int]) -> list[int]:
@@ -114,11 +136,11 @@ class ShardSource:
 
     @functools.cached_property
     def names(self) -> str:
-        return names_digest(self.urls)
+        return names_digest([*self.urls, *self.options.subset_digests])
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
-        return {**fingerprint_of(self.urls, self.options.store), "chosen files": chosen_files(self.urls, self.options)}
+        return fingerprint_as_read(self.urls, self.options)
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -178,6 +200,12 @@ class ShardSource:
 
     def report_empty(self, shards: Sequence[int], sharing: Lane, lane: Lane, cause: Exception | None) -> None:
         """For a lane that found no sample. That is no error if others had them all."""
+        if self._needs_a_match and cause is None:
+            read_all = len(set(shards)) == len(self.urls) and sharing == Lane(0, 1)
+            if read_all or (self.has_counts(by_reading=True) and self.holds_nothing(range(len(self.urls)))):
+                raise NoSamples(no_match(self.urls, self.options))
+            if lane.workers > 1 or self.splits_samples:
+                return
         others_have_shards = lane.workers > 1 or (self.splits_samples and lane.world > 1 and bool(self.urls))
         others_have_samples = sharing != Lane(0, 1) and self.has_counts(by_reading=True) and self.counts.any()
         if self.empty_check and not (others_have_samples if shards else others_have_shards):

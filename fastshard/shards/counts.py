@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from fastshard.shards._streaming import ReadError
 from fastshard.shards.declared import Folder, RemoteFolder, listed_count
 from fastshard.shards.grouping import ReadOptions
+from fastshard.shards.indexfile import KEY_HASH
 from fastshard.shards.remote import MAX_AHEAD, open_samples
 from fastshard.shards.scan import scan_shard
-from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count
+from fastshard.shards.sidecars import ABSENT_REMOTELY, sidecar_count, stream_index
 from fastshard.shards.threads import REMOTE_THREADS, SCAN_THREADS, in_threads, scanned_ahead
 from fastshard.storage.files import local_path
 from fastshard.storage.store import beside
@@ -73,7 +74,7 @@ def _remembered(urls: Sequence[str]) -> dict[object, Any]:
 
 
 def _reading(options: ReadOptions) -> object:
-    return options.takes_all, options.require_end
+    return options.takes_all, options.require_end, options.subset_digests
 
 
 def _unknown(counts: NDArray[np.int64], urls: Sequence[str]) -> list[str]:
@@ -114,7 +115,8 @@ def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterato
     folders = {path: Folder(local_path(path), shards) for path, shards in population.items() if not is_remote(path)}
     served = defaultdict(list)
     for url in urls if len(folders) < len(population) else ():
-        if (url not in listed or listed[url].samples is None) and is_remote(url) and beside(url) is not None:
+        is_listed = url in listed and listed[url].samples is not None and not options.subsets
+        if not is_listed and is_remote(url) and beside(url) is not None:
             served[url[: url.rfind("/") + 1]].append(url)
     surveys = in_threads(lambda shards: RemoteFolder(shards, options), served.values(), REMOTE_THREADS)
     remote_folders = dict(zip(served, surveys))
@@ -134,8 +136,16 @@ def _recorded(urls: Sequence[str], options: ReadOptions, exact: bool) -> Iterato
             count = None if exact else listed_count(listed[url]) if url in listed else folder.declared_count(name)
         return _UNKNOWN if count is None else count
 
+    if options.subsets:  # only an index has the keys
+        count_kept = functools.partial(_indexed_and_kept, options)
+        return in_threads(count_kept, urls, REMOTE_THREADS) if served else scanned_ahead(count_kept, urls)
     waits = any(folder.asks_about_each_shard for folder in remote_folders.values())
     return in_threads(count_of, urls, REMOTE_THREADS) if waits else map(count_of, urls)
+
+
+def _indexed_and_kept(options: ReadOptions, url: str) -> int:
+    _, table = stream_index(url, options)
+    return _UNKNOWN if table is None else int(np.count_nonzero(options.kept(table[:, KEY_HASH])))
 
 
 def _scanned(options: ReadOptions, url: str) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
 from fastshard.shards.indexfile import mismatch
-from fastshard.shards.scan import UNREADABLE
+from fastshard.shards.scan import COPIED, REMOTE, UNREADABLE
 from fastshard.storage.files import changed, local_path, open_file, stamp_of
 from fastshard.storage.urls import POINTS_SUFFIX
 from fastshard.tar._parser import Parser
@@ -47,7 +47,7 @@ class OpenShards:
             shelf.offer(local_path(url) + POINTS_SUFFIX)
         by_name = shard in self._open and self._opener is open_file
         entry = self._open[shard] = self._open.pop(shard) if shard in self._open else (self._opener(url), url)
-        if stamp_of(entry[0], url if by_name else None) != stamp:
+        if stamp not in (REMOTE, COPIED) and stamp_of(entry[0], url if by_name else None) != stamp:
             self._forget(shard)
             raise changed(url)
         self._checked[shard] = entry

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastshard.errors import redacted
+from fastshard.shards.choices import chosen_files
+from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.threads import in_threads
 from fastshard.storage.files import local_path
 from fastshard.storage.store import Store
@@ -44,6 +46,12 @@ def fingerprint_of(urls: Sequence[str], store: Store) -> dict[str, Any]:
         "shard sizes": None if None in sizes else _digest([repr(sizes).encode()]),
         "shard contents": None if any(map(is_remote, [*sized, *probed])) else _digest(_contents(sized, probed)),
     }
+
+
+def fingerprint_as_read(urls: Sequence[str], options: ReadOptions) -> dict[str, Any]:
+    """With what the options choose. A subset is named only if there is one, as in states saved without any."""
+    subset = {"subset": " ".join(options.subset_digests)} if options.subsets else {}
+    return {**fingerprint_of(urls, options.store), "chosen files": chosen_files(urls, options), **subset}
 
 
 def _digest(pieces: Iterable[bytes]) -> str:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
 from fastshard.shards._samples import split_name
+from fastshard.shards.keyset import KeySet
 from fastshard.storage.files import read_range
 from fastshard.storage.store import Store
 from fastshard.tar._parser import Parser
@@ -25,11 +29,30 @@ class ReadOptions:
     rename_files: Callable[[str], str] | None = None
     require_end: bool = True
     store: Store = field(default_factory=Store)
+    subsets: tuple[KeySet, ...] = ()  # a sample's key must be in each
 
     @property
     def takes_all(self) -> bool:
-        """Whether the samples are those that an index or a recorded count describes."""
+        """Whether the samples, before any subset is taken, are those that an index or a recorded count describes."""
         return self.select_files is None and self.rename_files is None
+
+    @property
+    def without_subsets(self) -> ReadOptions:
+        return replace(self, subsets=())
+
+    @property
+    def subset_digests(self) -> tuple[str, ...]:
+        return tuple(sorted({subset.digest for subset in self.subsets}))
+
+    def keeps(self, key: str) -> bool:
+        return all(subset.index.holds_key(key) for subset in self.subsets)
+
+    def kept(self, hashes: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """`keeps`, for the hashes of many keys."""
+        kept = np.ones(len(hashes), bool)
+        for subset in self.subsets:
+            kept &= subset.index.holds(hashes)
+        return kept
 
     def chosen_name(self, name: str) -> str | None:
         """The member's name after renaming, or None if it is not selected."""

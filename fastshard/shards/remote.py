@@ -18,7 +18,7 @@ from fastshard.errors import ShardError
 from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
-from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, mismatch
+from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, KEY_HASH, mismatch
 from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
@@ -47,10 +47,11 @@ def open_samples(
 ) -> Items:
     """Starts fetching. Returns samples `first` to `stop`, with errors in the places that a scan would give them.
 
-    `index` is what `stream_index` gave, if the caller has asked it already.
+    These numbers count the samples of the options' subsets. `index` is what `stream_index` gave, if the caller has
+    asked it already.
     """
     store, streamed = options.store, is_stream(url)
-    partial = step == 1 and bool(first or stop is not None) and is_remote(url)
+    partial = bool(options.subsets or (step == 1 and (first or stop is not None))) and is_remote(url)
     cached = partial and store.caches(url)
     ranged = partial and not cached
     stream = None if ranged or not streamed else store.open_shard(url, ahead=ahead)
@@ -58,9 +59,19 @@ def open_samples(
         header, table = index or stream_index(url, options, stream)
     except GaveUp as error:
         return _guarded(url, options, stream, _failing(url, error), drains=False)
-    if not streamed or (table is not None and (table[:, INDEX_LENGTH] == IRREGULAR).any()):
+    irregular = table is not None and (table[:, INDEX_LENGTH] == IRREGULAR).any()
+    seeks = stream is None and header is not None and not header.compressed
+    kept = options.kept(table[:, KEY_HASH]) if options.subsets and table is not None else None
+    if table is not None and kept is not None:
+        if not len(wanted := table[kept][first:stop:step]):
+            return _guarded(url, options, stream, iter(()), drains=False)
+        if streamed and seeks and not irregular:
+            starts, lengths = wanted[:, INDEX_OFFSET], wanted[:, INDEX_LENGTH]
+            stream = store.open_spans(url, np.stack([starts, starts + lengths + -lengths % 512], 1).tolist(), ahead)
+            return _guarded(url, options, stream, _picked(url, options, stream, wanted), drains=False)
+    if not streamed or irregular:
         items = grouped_samples(url, options, stream)
-    elif stream is None and header and table is not None and not header.compressed and first < len(table):
+    elif seeks and table is not None and first < len(table):
         table, stop = table[first:], None if stop is None or stop >= len(table) else stop - first
         start, end = int(table[0, INDEX_OFFSET]), None if stop is None else int(table[stop, INDEX_OFFSET])
         stream, table = store.open_shard(url, start, end, ahead), table[:stop]
@@ -72,8 +83,24 @@ def open_samples(
             items = _unindexed(url, options, stream)
         else:
             items = stream_samples(Parser(stream, url, options.require_end), options)
-    items = itertools.islice(items if table is None else _verified(url, items, table), first, stop, step)
+    items = items if table is None else _verified(url, items, table)
+    if kept is not None:
+        items = itertools.compress(items, kept.tolist())
+    elif options.subsets:
+        items = (item for item in items if isinstance(item, Exception) or options.keeps(item["__key__"]))
+    items = itertools.islice(items, first, stop, step)
     return _guarded(url, options, stream, items, drains=stop is not None and cached)
+
+
+def _picked(url: str, options: ReadOptions, stream: Any, table: Table) -> Items:
+    """The samples of some rows of an index, from a stream that holds nothing else."""
+    items = _verified(url, stream_samples(Parser(stream, url, False), options), table)
+    for offset in table[:, INDEX_OFFSET].tolist():
+        try:
+            yield next(items)
+        except ShardError as error:
+            error.offset = offset  # the parser counted only what it was given
+            raise
 
 
 def _failing(url: str, error: OSError) -> Items:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,8 @@ from fastshard.tar._parser import Parser
 
 UNREADABLE = -2  # in place of a length: the whole shard could not be scanned
 NO_CHECKSUM = -1
+# In place of a stamp: the sample can be had by a range request, or only from a copy of its whole shard.
+REMOTE, COPIED = -1, -3
 REFERENCE_COLUMNS = 6
 SHARD, OFFSET, LENGTH, STAMP, REPEATED = range(5)  # of a reference; its checksum is last
 # Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
@@ -36,9 +39,13 @@ class Scan:
 
     table: NDArray[np.int64]
     stamp: int = 0
-    damaged: int = 0
     error: Exception | None = None
     first_damage: Exception | None = None
+    damaged_rows: Sequence[int] = ()
+
+    @property
+    def damaged(self) -> int:
+        return len(self.damaged_rows)
 
     @property
     def rows(self) -> NDArray[np.int64]:
@@ -50,6 +57,19 @@ class Scan:
 
     def references(self, shard: int, repeated: bool = False) -> NDArray[np.int64]:
         return references(shard, self.rows, self.stamp, repeated, self.checksums)
+
+    def within(self, options: ReadOptions) -> Scan:
+        """The rows of the options' subsets. Damage stays, since it may hide a sample that belongs to them."""
+        if not options.subsets:
+            return self
+        kept = options.kept(self.table[:, KEY_HASH])
+        kept[list(self.damaged_rows)] = True
+        rows = np.flatnonzero(kept)
+        return replace(self, table=self.table.take(rows, 0), damaged_rows=rows.searchsorted(self.damaged_rows).tolist())
+
+
+def failed_scan(error: Exception) -> Scan:
+    return Scan(np.array([[0, UNREADABLE, 0]], np.int64), error=error, first_damage=error, damaged_rows=[0])
 
 
 def references(
@@ -74,13 +94,13 @@ def scan_shard(url: str, options: ReadOptions, keep: bool = False) -> Scan:
     try:
         fd = open_file(url)
         try:
-            return _recall_or_scan(fd, url, options, keep)
+            return _recall_or_scan(fd, url, options, keep).within(options)
         except OSError as error:
             raise ShardError(url, 0, f"cannot read the shard: {error}") from error
         finally:
             os.close(fd)
     except Exception as error:
-        return Scan(np.array([[0, UNREADABLE, 0]], np.int64), damaged=1, error=error, first_damage=error)
+        return failed_scan(error)
 
 
 def _recall_or_scan(fd: int, url: str, options: ReadOptions, keep: bool) -> Scan:
@@ -107,5 +127,5 @@ def scan_headers(fd: int, url: str, options: ReadOptions) -> Scan:
                 return Scan(table, stamp)
     groups = group_members(Parser(fd, url, options.require_end), options)
     table = np.array([(ordinal, IRREGULAR, key_hash(group.key)) for ordinal, group in enumerate(groups)], np.int64)
-    errors = [group.error for group in groups if group.error is not None]
-    return Scan(table.reshape(-1, KEY_HASH + 1), stamp, len(errors), first_damage=errors[0] if errors else None)
+    damaged = [row for row, group in enumerate(groups) if group.error is not None]
+    return Scan(table.reshape(-1, KEY_HASH + 1), stamp, None, groups[damaged[0]].error if damaged else None, damaged)

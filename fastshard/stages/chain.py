@@ -59,6 +59,7 @@ class _Built(SampleStage):
 
 def prepared(stages: Sequence[Any], fuse: bool) -> list[Any]:
     """The stages for one epoch."""
+    stages = [stage.for_epoch() if is_ours(stage) else stage for stage in stages]
     rewritten = Fusion(stages).rewritten() if fuse else stages
     return [
         _Built(stage) if is_ours(stage) and type(stage).run is SampleStage.run else stage

@@ -5,8 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fastshard.stages import batches, blocks, fields, filters, patterns, several, shuffles, sized, watching
+from fastshard.stages import (
+    batches,
+    blocks,
+    fields,
+    filters,
+    joins,
+    patterns,
+    several,
+    shuffles,
+    sized,
+    subsets,
+    watching,
+)
 from fastshard.stages.handlers import Handler, reraise_exception
+from fastshard.storage.urls import Urls
 
 Self = TypeVar("Self", bound="FluidInterface")
 
@@ -66,6 +79,14 @@ class FluidInterface:
     def select(self: Self, predicate: Callable[[Any], Any]) -> Self:
         """Keeps the samples for which `predicate` is true."""
         return self.compose(filters.Select(predicate))
+
+    def subset(self: Self, keys: Any, column: str | None = None, **kw: Any) -> Self:
+        """Reads only the samples with these keys: `subset(["0017", "0042"])`, `subset("kept.parquet", "key")`."""
+        return self.compose(subsets.Subset(keys, column, **kw))
+
+    def join(self: Self, shards: Urls, handler: Handler = reraise_exception, **kw: Any) -> Self:
+        """Adds the fields that other shards hold under the same key: `join("captions-{000..007}.tar")`."""
+        return self.compose(joins.Join(shards, handler, **kw))
 
     def slice(self: Self, *args: int | None) -> Self:
         """Applies `itertools.islice` in each worker."""

@@ -33,7 +33,7 @@ class ChunkReader:
     def __init__(self, urls: Sequence[str], options: ReadOptions, losses: Losses, spool: Spool | None = None) -> None:
         self._urls, self._losses, self._spool = urls, losses, spool
         self._shards = OpenShards(urls, options)
-        self._reader = SampleReader(self._shards, losses.trace, losses.survive)
+        self._reader = SampleReader(self._shards, losses.trace, losses.survive, read_ahead=not options.subsets)
         self._close_shards = weakref.finalize(self, self._shards.close)
         self._close_shards.atexit = False
 

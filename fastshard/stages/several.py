@@ -18,13 +18,14 @@ class SeveralAtOnce(SampleStage):
     """If `apply` raises, it gets the same samples singly, so that the handler hears of the one at fault."""
 
     size = 256
+    unwrap = staticmethod(identity)  # it gets each of the results, and may raise for that sample alone
 
     def apply(self, samples: list[Any]) -> list[Any]:
         """A result for each sample, or None to drop it. It must leave the samples fit for a second try."""
         raise NotImplementedError
 
     def function(self) -> Callable[[Any], Any]:
-        return lambda sample: self.apply([sample])[0]
+        return lambda sample: self.unwrap(self.apply([sample])[0])
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         losses, source = Losses(self.handler), iter(source)
@@ -41,7 +42,7 @@ class SeveralAtOnce(SampleStage):
             except Exception as error:
                 results, failure = samples, error
             skipped = trace.skipped
-            yield from mapped(with_keys(results, keys, trace), self.function() if failure else identity, losses)
+            yield from mapped(with_keys(results, keys, trace), self.function() if failure else self.unwrap, losses)
             if failure is not None and trace.skipped == skipped:
                 trace.key = keys
                 raise failure

@@ -68,6 +68,10 @@ class BuiltIn(Stage):
     shown: tuple[Any, ...] = ()
     runs_user_code = False  # which may draw from the global generators
 
+    def for_epoch(self) -> BuiltIn:
+        """What runs in its place for one epoch in one process, and may hold files open."""
+        return self
+
     def __repr__(self) -> str:
         name = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(self).__name__)
         parts = []

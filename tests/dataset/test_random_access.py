@@ -155,7 +155,7 @@ def test_a_subclass_keeps_its_own_getitem(shards, loader):
 
 def label_and_index_file(sample):
     index = torch.utils.data.get_worker_info().dataset._catalog
-    return int(sample["cls"]), os.fstat(index._fd).st_ino
+    return int(sample["cls"]), os.fstat(index.mapped._fd).st_ino
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -170,7 +170,7 @@ def test_workers_share_one_index_and_shuffle_as_torch_does(shards, loader, start
         torch.cat, zip(*loader(dataset, num_workers=workers, multiprocessing_context=start, **seeded()))
     )
     assert torch.equal(labels, torch.cat(list(torch.utils.data.DataLoader(range(203), **seeded()))))
-    assert set(files.tolist()) == {os.fstat(dataset._catalog._fd).st_ino}
+    assert set(files.tolist()) == {os.fstat(dataset._catalog.mapped._fd).st_ino}
 
 
 def test_ten_thousand_shards_need_few_descriptors_and_mappings(tmp_path):
