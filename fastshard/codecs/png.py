@@ -22,7 +22,8 @@ def load_png(file: ImageFile, data: bytes) -> PIL.Image.Image | None:
     if name != b"IHDR" or depth > 8 or any(unusual) or len(file.tile) != 1 or "loop" in file.info:
         return None
     _, extent, offset, layout = file.tile[0]
-    if extent != (0, 0, width, height) or data.count(b"IHDR", 0, offset) != 1 or (colour == 3 and not file.palette):
+    headers = bytes(data[:offset]).count(b"IHDR")
+    if extent != (0, 0, width, height) or headers != 1 or (colour == 3 and not file.palette):
         return None
     if (deflated := _image_data(data, offset - _CHUNK.size)) is None or colour not in _CHANNELS:
         return None

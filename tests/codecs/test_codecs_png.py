@@ -65,7 +65,8 @@ def test_decoding_takes_this_way(mode, monkeypatch):
     expected = {"rgba8": np.array(opened(data).convert("RGBA")), "native": np.array(opened(data))}
     monkeypatch.delattr(PIL.Image.core, "zip_decoder")
     for spec, pixels in expected.items():
-        assert np.array_equal(image_loads(spec, data), pixels)
+        for holder in bytes, bytearray, memoryview:
+            assert np.array_equal(image_loads(spec, holder(data)), pixels)
 
 
 def test_unusual_files_are_left_to_pillow():
