@@ -10,12 +10,18 @@ from libc.string cimport memchr, memset
 cdef extern from *:
     """
     #ifdef __x86_64__
+    #include <cpuid.h>
     #define HAS(feature) __builtin_cpu_supports(feature)
+    /* Older compilers cannot ask for these by name. */
+    static int has_bit(unsigned bit) { unsigned a, b, c, d; return __get_cpuid(1, &a, &b, &c, &d) && (c & bit); }
+    #define HAS_BIT(bit) has_bit(bit)
     #else
     #define HAS(feature) 0
+    #define HAS_BIT(bit) 0
     #endif
-    #define HAS_AVX2 (HAS("avx2") && HAS("fma") && HAS("bmi2"))
-    #define HAS_AVX512 (HAS_AVX2 && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
+    /* Each -m flag that setup.py gives a build. */
+    #define HAS_AVX2 (HAS("avx2") && HAS("fma") && HAS("bmi2") && HAS_BIT(bit_F16C) && HAS_BIT(bit_MOVBE))
+    #define HAS_AVX512 (HAS_AVX2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
     """
     const bint HAS_AVX2, HAS_AVX512
 
