@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING
 
+from fastshard.vision.builds import load_build
 from fastshard.vision.jpeg._scan import instruction_sets
 
-
-def load(name: str, instruction_set: str) -> Any:
-    return importlib.import_module(f"fastshard.vision._{name}_{instruction_set}")
-
+load = functools.partial(load_build, "fastshard.vision")
 
 NAMES = ("colours", "filters", "resample", "warp")
 __all__ = ["colours", "filters", "instruction_sets", "resample", "warp"]
@@ -18,4 +16,4 @@ __all__ = ["colours", "filters", "instruction_sets", "resample", "warp"]
 if TYPE_CHECKING:
     from fastshard.vision import _colours as colours, _filters as filters, _resample as resample, _warp as warp
 else:
-    colours, filters, resample, warp = (load(name, instruction_sets()[0]) for name in NAMES)
+    colours, filters, resample, warp = map(load, NAMES)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import importlib
+import functools
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from fastshard.vision.builds import load_build
 from fastshard.vision.jpeg import cache, shelf
-from fastshard.vision.jpeg._scan import RowReader, Scan, instruction_sets
+from fastshard.vision.jpeg._scan import RowReader, Scan
 from fastshard.vision.jpeg.records import LEAST_PHOTO_SIZE, key_of
 
-
-def load(name: str, instruction_set: str) -> Any:
-    return importlib.import_module(f"fastshard.vision.jpeg._{name}_{instruction_set}")
-
+load = functools.partial(load_build, "fastshard.vision.jpeg")
 
 if TYPE_CHECKING:
     from fastshard.vision.jpeg import _region as region, _survey as survey
 else:
-    region, survey = (load(name, instruction_sets()[0]) for name in ("region", "survey"))
+    region, survey = load("region"), load("survey")
 
 
 class Budget:
