@@ -47,6 +47,7 @@ def given(page):
     return {
         **{"fastshard": fastshard, "T": T, "yaml": yaml, "Box": types.SimpleNamespace},
         **{"shards": SHARDS, "dataset": samples, "photos": captions, "drawings": captions, "pad": list},
+        **dict.fromkeys(["web_documents", "code_documents"], samples.shuffle(9).map(lambda sample: [1, 2, 3])),
         **{"augment": T.ToTensor(), "mean": [0.5] * 3, "std": [0.25] * 3},
         **(given_trainers(samples) if page == "docs/trainers.md" else {}),
     }

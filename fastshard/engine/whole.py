@@ -86,7 +86,9 @@ def _part_items(order: MixOrder, index: int, lane: Lane, position: int, epoch: E
     part, trace = order.source.parts[index], current_trace()
     if part.source is not None:
         own = order.part_order(index)
-        if part.blocks is not None:  # how far the earlier epochs came is not known, so each begins elsewhere
+        if (
+            part.deciding and own.shuffling.interleaves
+        ):  # how far the earlier epochs came is not known, so each begins elsewhere
             own, position = dataclasses.replace(own, first_pass=epoch.number * LANDING), 0
         samples = _samples(own, lane, position, None, epoch.number)
         yield from connect(samples, prepared(part.stages, trace.enclosure.fuse), 0)

@@ -49,7 +49,9 @@ def resume_planned(run: Run, saved: Saved, plan: Plan, workers: int) -> None:
         if plan.limit is not None and not plan.is_short:
             saved.require_same("num_workers", "repeat(nepochs, nbatches) counts items in each worker")
         # What a rank posted is some batches old, and says nothing of losses since.
-        is_current = own is None or own is saver or any(mark.batches >= run.position.batches for mark in marks)
+        is_current = own is saver or any(mark.batches >= run.position.batches for mark in marks)
+        if own is None:  # any `map` may have returned None on this rank alone
+            is_current = run.own_rank or not plan.has_maps
         _seek(run, marks, Chunking(plan, run.epoch, workers, run.begins), is_current)
         return
     if run.begins is not None:
@@ -72,7 +74,7 @@ def _seek(run: Run, marks: list[Mark], chunking: Chunking, is_current: bool) -> 
     if mark.batches < batches and is_current and chunking.plan.is_foreseeable and not run.lost_before:
         mark = max(mark, chunking.nominal(batches), key=_batches)
     elif batches > 1 and not mark.batches and len(marks) < 2:
-        run.replay_reason = "this rank may have dropped samples, and the state does not have its place"
+        run.replay_reason = "this rank may have dropped samples, and the state does not have its place (without a process group, save each rank's own state)"
     run.position = Position(batches, (), mark)
 
 

@@ -229,7 +229,7 @@ class Starter:
             if isinstance(chunking.order, MixOrder) and not run.epoch.stints:
                 chunking.order.reweigh(chunking.lane, chunking.beyond(start, run.position.batches), notes)
             chunking.forget(earliest_cut(chunking.begins.cursor), notes)
-            chunking.order.land(chunking.lane, chunking.start, run.epoch.number, notes)
+            chunking.land(notes)
         if plan.splits:  # counted here, as the stream reader would forget it with the epoch
             for source in plan.shard_sources:
                 source.has_counts(by_reading=source.splits_samples and not source.resampled)

@@ -17,6 +17,7 @@ from fastshard.plan.order import Block, Epoch, Walker, first_rows
 from fastshard.plan.plan import Plan
 from fastshard.plan.shard_source import LOOSE_SAMPLES, ShardSource
 from fastshard.stages.filters import Select
+from fastshard.stages.packers import Packer
 
 _MANY_GROUPS = 4  # a chunk that gives more is prefetched less
 _BLOCKS_IN_A_TASK = 64
@@ -94,6 +95,11 @@ class Chunking:
         return itertools.chain.from_iterable(
             itertools.starmap(of_piece, pieces_of(lengths, range(position, share.samples)))
         )
+
+    def land(self, notes: Notes) -> None:
+        """Prepares the order for this epoch, in case those before it were not read here."""
+        thins = any(isinstance(stage, (Select, Packer)) for stage in self.plan.stages)
+        self.order.land(self.lane, self.start, self.epoch.number, notes, self.plan.is_short and thins)
 
     def forget(self, cut: Cut, notes: Notes) -> None:
         if not self.epoch.stints:

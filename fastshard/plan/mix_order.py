@@ -245,9 +245,9 @@ class MixOrder:
             if self.source.parts[index].source is not None:
                 yield self.part_order(index), start
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes) -> None:
+    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
         for order, start in self._shard_parts(lane, Cut(position), notes):
-            order.land(lane, start, epoch, notes)
+            order.land(lane, start, epoch, notes, guessed or self.source.parts[order.part].deciding > 0)
 
     def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         for order, start in self._shard_parts(lane, cut, notes):

@@ -85,8 +85,11 @@ class Order(Protocol):
 
     def blocks(self, lane: Lane, position: int, notes: Notes, walk: Walker) -> Iterator[Block]: ...
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes) -> None:
-        """Prepares for an epoch that starts at `position`, although the ones before it have not been read."""
+    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
+        """Prepares for an epoch that starts at `position`, although the ones before it have not been read.
+
+        It is `guessed` if only reading them would tell how far they came.
+        """
 
     def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         """Drops the notes that only earlier positions need."""

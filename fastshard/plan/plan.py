@@ -172,10 +172,13 @@ class Plan:
         return not self.may_skip and first_unpredictable([*self.part_stages, *self.all_stages]) is None
 
     @property
+    def has_maps(self) -> bool:
+        return any(isinstance(stage, (Map, MapBatched)) for stage in (*self.stages, *self.part_stages))
+
+    @property
     def may_vary(self) -> bool:
         """Whether anything, foreseen or not, can make one rank's epoch unlike what the counts say."""
-        maps = any(isinstance(stage, (Map, MapBatched)) for stage in (*self.stages, *self.part_stages))
-        return maps or not self.is_foreseeable or any(source.streamed for source in self.shard_sources)
+        return self.has_maps or not self.is_foreseeable or any(source.streamed for source in self.shard_sources)
 
     def lane(self) -> Lane:
         if isinstance(self.source, ShardSource):

@@ -73,13 +73,19 @@ class ShardOrder:
     def track(self, lane: Lane) -> str:
         return f"{self.part}/{lane.rank}/{lane.world}"
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes) -> None:
-        """Where finding the position would mean reading all that lies before it, a new pass is said to start there."""
+    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
+        """Where finding the position would mean reading all that lies before it, a new pass is said to start there.
+
+        After a guess that is better than going on, which would repeat the earlier epochs' samples in their order.
+        """
         source = self.source
-        if position and source.streamed and self.track(lane) not in notes.passes:
-            each_worker_would_count = source.resampled and lane.workers > 1
-            if each_worker_would_count or not source.has_counts(by_reading=True):
-                notes.passes[self.track(lane)] = {epoch * LANDING: PassNotes(position)}
+        if not position or self.track(lane) in notes.passes:
+            return
+        each_worker_would_count = source.resampled and lane.workers > 1
+        if (guessed and self.shuffling.interleaves) or (
+            source.streamed and (each_worker_would_count or not source.has_counts(by_reading=True))
+        ):
+            notes.passes[self.track(lane)] = {epoch * LANDING: PassNotes(position)}
 
     def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         notes.forget(self.track(lane), cut.position)

@@ -127,3 +127,15 @@ def test_short_jobs_reach_every_place_in_a_shard_equally_often(urls, name, place
 def test_streams_are_entered_where_local_shards_are(urls):
     local, remote = (fs.DataLoader(numbers(u, resampled=True, seed=0).with_epoch(50), 10) for u in (urls, pipes(urls)))
     assert [flat(local) for _ in range(3)] == [flat(remote) for _ in range(3)]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_rebuilt_filtered_dataset_does_not_go_over_the_earlier_epochs_again(urls, mixed):
+    def epoch(number):
+        dataset = numbers(urls, seed=3).select(lambda sample: sample[0] % 2)
+        dataset = fs.mix([dataset], seed=0, epoch_size=20) if mixed else dataset.with_epoch(20)
+        dataset.set_epoch(number)
+        return flat(fs.DataLoader(dataset, 4))
+
+    assert epoch(1) == epoch(1)
+    assert len(set(epoch(0)) & set(epoch(1))) < 8  # 20 of 120 twice share 3 by chance, and half if it went on
