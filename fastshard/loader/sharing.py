@@ -58,14 +58,14 @@ def allow_split(dataset: Any) -> None:
     for plan in plans_in(dataset):
         source = plan.source
         if isinstance(source, ShardSource) and source.splits_samples and not (plan.is_shuffled or source.resampled):
-            source.split = True
+            source.may_split = True
 
 
 def may_end_unevenly(dataset: Any) -> bool:
     """Whether the ranks' parts end, and the loader does not make their steps equal."""
 
     def is_uneven(plan: Plan) -> bool:
-        pads = plan.evens and getattr(plan.source, "split", None) is not True
+        pads = plan.evens and plan.may_pad
         return _gives_ranks_their_own(plan) and plan.passes is not None and not plan.is_resampled and not pads
 
     return any(map(is_uneven, plans_in(dataset)))

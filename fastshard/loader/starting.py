@@ -148,9 +148,7 @@ class Starter:
         work, plan = self.work, self.work.plan
         if plan is None:
             plans = [dataset.plan() for dataset in work.nested if isinstance(dataset, DataPipeline)]
-            varies = any(
-                plan.evens and plan.may_vary and getattr(plan.source, "split", None) is not True for plan in plans
-            )
+            varies = any(plan.evens and plan.may_vary and plan.may_pad for plan in plans)
             return UNCOUNTED if varies else None
         readers, lane = 1 if work.kind is Kind.PLANNED else work.workers, plan.lane()
         each = [plan.steps(run.epoch, lane._replace(worker=worker, workers=readers)) for worker in range(readers)]

@@ -217,6 +217,13 @@ class Plan:
         source = self.source
         return isinstance(source, MixSource) or bool(source.epoch_size) or (source.splits_samples and self.splits)
 
+    @property
+    def may_pad(self) -> bool:
+        """Whether samples may be repeated for the sake of equal steps."""
+        if not isinstance(source := self.source, ShardSource):
+            return True
+        return source.split is not True and (not source.may_split or self.is_shuffled or source.resampled)
+
     def share(self, epoch: Epoch, lane: Lane) -> Share | None:
         """The lane's samples beside those of the same worker of other ranks, if counts tell."""
         order = self.order(epoch)
@@ -246,7 +253,7 @@ class Plan:
         """What the ranks' steps must come to once `later` stages have run too, or None if they need not be equal."""
         if epoch.padding or not self.evens:
             return None
-        pads, stages = getattr(self.source, "split", None) is not True, [*self.all_stages, *later]
+        pads, stages = self.may_pad, [*self.all_stages, *later]
         if self.limit is not None:
             if pads:
                 raise ValueError(

@@ -57,6 +57,7 @@ class ShardSource:
     epoch_size: int | None = None
     shuffles_first: bool = False  # the shards are shuffled before they are dealt, so each epoch deals them anew
     hand_built: bool = False  # then a shuffle of samples may have another seed on each rank
+    may_split: bool = False  # its unshuffled pipelines run as with split=True; others share it and must not
     _uncounted: set[bool] = field(default_factory=set)
     _counted: dict[int, int] = field(default_factory=dict)
 
@@ -163,7 +164,7 @@ class ShardSource:
     def lane(self, shuffling: Shuffling) -> Lane:
         rank, world = (0, 1) if self.split is False else self.ranks or rank_and_world()
         if world > 1 and self.nodesplitter is split_samples:
-            if self.split is None and not (shuffling.anywhere or self.shardshuffle or self.resampled):
+            if self.split is None and not (self.may_split or shuffling.anywhere or self.shardshuffle or self.resampled):
                 raise ValueError(
                     f"this WebDataset is not shuffled, and there are {world} ranks. Pass split=True to give each rank "
                     "its own part, with no sample repeated, or split=False to read all of it here."
