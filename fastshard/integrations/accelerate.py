@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import gather_object, pad_across_processes, recursively_apply
+from accelerate.utils import gather_object, recursively_apply
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from fastshard.integrations.hooks import require_tested, why_untested
@@ -19,7 +20,17 @@ from fastshard.integrations.prepared import DispatchedLoader, Prepared, Prepared
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.indices import inner_sampler
 from fastshard.loader.padding import from_all_ranks
-from fastshard.loader.sharing import LOADERS, allow_split, base_of, changed, may_end_unevenly, plans_in, splits_itself
+from fastshard.loader.sharing import (
+    LOADERS,
+    allow_split,
+    base_of,
+    changed,
+    may_end_unevenly,
+    plans_in,
+    regroups,
+    splits_itself,
+    without_repeated_indices,
+)
 from fastshard.loader.webloader import WebLoader
 from fastshard.ranks.board import group_board
 from fastshard.ranks.place import follow_trainer, membership, place_in, rank_and_world
@@ -29,6 +40,8 @@ __all__ = ["PreparedLoader", "prepare", "skip_first_batches"]
 Original = Callable[..., Any]
 _COPIED = "batch_size num_workers collate_fn pin_memory drop_last timeout worker_init_fn multiprocessing_context"
 _COPIED += " generator prefetch_factor persistent_workers in_order"
+# Set by one who cannot use a batch that is partly padding, as when it takes a mean over the batch.
+pads_whole_batches = ContextVar("pads_whole_batches", default=False)
 
 
 def _ours_for(loader: Any) -> Any:
@@ -47,6 +60,10 @@ def _ours_for(loader: Any) -> Any:
     return DataLoader(dataset, **{name: getattr(loader, name) for name in _COPIED.split()})  # type: ignore[arg-type]
 
 
+def _needs_whole_batches(loader: Any) -> bool:
+    return pads_whole_batches.get() or regroups(loader)
+
+
 def _split_by_accelerate(original: Original, loader: Any, options: dict[str, Any], placing: dict[str, Any]) -> Prepared:
     base, (rank, world) = base_of(loader), rank_and_world()
     sampler = inner_sampler(base.checkpointer().sampler)
@@ -57,6 +74,8 @@ def _split_by_accelerate(original: Original, loader: Any, options: dict[str, Any
     dispatches = options["put_on_device"] if options["dispatch_batches"] is None else options["dispatch_batches"]
     if is_iterable and dispatches and world > 1 and world == membership().world:
         return DispatchedLoader(loader, original(loader, **options))
+    pads = options["even_batches"] and world > 1 and not is_iterable and _needs_whole_batches(loader)
+    options["even_batches"] &= not pads
     options.update(dispatch_batches=False, process_index=rank, num_processes=world, torch_device_mesh=None)
     shard = original(base, **options)
     if base.seed is not None and had_generator is None and shard.synchronized_generator is not None:
@@ -67,7 +86,7 @@ def _split_by_accelerate(original: Original, loader: Any, options: dict[str, Any
     # Members of a model-parallel group must draw the same augmentations too.
     draws_seed = world < membership().world and base.seed is None
     seed = from_all_ranks(torch.initial_seed() % 2**63)[0] if draws_seed else base.seed
-    prepared = PreparedLoader(changed(loader, **made, seed=seed), **placing, shard=shard)
+    prepared = PreparedLoader(changed(loader, **made, seed=seed), **placing, shard=shard, pads=pads, sets_epochs=True)
     prepared.drew_seed = draws_seed
     return prepared
 
@@ -102,7 +121,10 @@ def prepare_data_loader(original: Original, *args: Any, **kw: Any) -> Any:
     if group_board() is not None and any(plan.is_shuffled for plan in plans_in(base.dataset)):
         base.checkpointer().next_run()  # agrees on the seeds, while rank 0 and its store are certain to be there
         from_all_ranks(None)
-    return PreparedLoader(loader, **placing, pads=options["even_batches"] and may_end_unevenly(base.dataset))
+    if options["even_batches"] and _needs_whole_batches(loader):
+        loader = without_repeated_indices(loader)
+    pads = options["even_batches"] and (may_end_unevenly(base.dataset) or base_of(loader) is not base)
+    return PreparedLoader(loader, **placing, pads=pads, sets_epochs=not isinstance(loader, WebLoader))
 
 
 def _state_files(accelerator: Any, folder: str) -> list[tuple[Any, Path]]:
@@ -111,8 +133,20 @@ def _state_files(accelerator: Any, folder: str) -> list[tuple[Any, Path]]:
 
 
 def _save_positions(accelerator: Any, models: Any, weights: Any, folder: str) -> None:
-    for loader, path in _state_files(accelerator, folder):
-        accelerator.save(loader.state_dict(), path)
+    """An evaluation that was cut short starts anew, so only what is trained on keeps the place where it was left."""
+    files = _state_files(accelerator, folder)
+    training = [loader for loader, _ in files if loader.is_trained_on or loader.is_running]
+    if not training:  # then it is the one that was read most, unless it was only looked into
+        training = sorted((each for each, _ in files if each.delivered > 1), key=lambda each: each.delivered)[-1:]
+    for loader, path in files:
+        accelerator.save(loader.state_dict() if loader in training else loader.next_epochs_state(), path)
+
+
+def backward(original: Original, accelerator: Any, *args: Any, **kw: Any) -> Any:
+    for loader in accelerator._dataloaders:
+        if isinstance(loader, Prepared) and loader.is_running:
+            loader.is_trained_on = True
+    return original(accelerator, *args, **kw)
 
 
 def _load_positions(accelerator: Any, models: Any, folder: str) -> None:
@@ -151,12 +185,14 @@ def _gather_uneven(gather: Original, tensor: torch.Tensor) -> torch.Tensor:
     lengths = gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
     if len(set(lengths)) == 1:
         return gather(tensor)
-    parts = gather(pad_across_processes(tensor)).split(max(lengths))
+    filling = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
+    parts = gather(torch.cat([tensor, filling])).split(max(lengths))
     return torch.cat([part[:length] for part, length in zip(parts, lengths)])
 
 
 def gather(original: Original, accelerator: Any, tensor: Any) -> Any:
-    if _active(accelerator) is None or accelerator.num_processes == 1:
+    has_ours = _active(accelerator) is not None or any(isinstance(e, PreparedLoader) for e in accelerator._dataloaders)
+    if not has_ours or accelerator.num_processes == 1:
         return original(accelerator, tensor)
     plain = functools.partial(original, accelerator)
     return recursively_apply(
@@ -182,8 +218,7 @@ def gather_for_metrics(original: Original, accelerator: Any, input_data: Any, us
     def trimmed(data: Any) -> Any:
         if isinstance(data, torch.Tensor) and not data.ndim:
             return data if accelerator.num_processes == 1 else data.reshape(1)[:real]
-        is_repeated = loader.repeats_loss and len(data) > rows and getattr(data, "ndim", 0) == 1
-        return data[:real] if real < rows or is_repeated else data
+        return data[:real] if real < rows else data
 
     if use_gather_object or not _is_all_tensors(input_data):
         can_trim = isinstance(input_data, (list, tuple)) or hasattr(input_data, "shape")
@@ -198,8 +233,8 @@ def unsplit(accelerator: Accelerator, loader: Any) -> Any:
         return accelerator.prepare_data_loader(loader)
     if accelerator.split_batches or accelerator.dispatch_batches:
         raise ValueError("each rank loads its own batches, so split_batches and dispatch_batches must be off")
-    if accelerator.torch_device_mesh is not None:
-        follow_trainer(lambda: place_in(accelerator.torch_device_mesh))
+    if (mesh := accelerator._prepare_device_mesh()) is not None:
+        follow_trainer(lambda: place_in(mesh))
     allow_split(base_of(loader).dataset)
     return PreparedLoader(
         loader, accelerator.device if accelerator.device_placement else None, accelerator.non_blocking

@@ -27,10 +27,13 @@ class Library(NamedTuple):
 
 _LIGHTNING = {
     "trainer.connectors.data_connector:_process_dataloader": "process_loader",
+    "loops.evaluation_loop:_EvaluationLoop._evaluation_step": "evaluation_step",
+    "trainer.connectors.logger_connector.result:_ResultMetric.update": "update_logged",
     "trainer.connectors.logger_connector.result:_ResultMetric.compute": "compute_logged",
     "utilities.combined_loader:CombinedLoader.__iter__": "start_epoch",
     "utilities.combined_loader:CombinedLoader._state_dicts": "loader_states",
 }
+_FABRIC = {"fabric:Fabric._setup_dataloader": "set_up_for_fabric"}
 LIBRARIES = {
     "accelerate": Library(
         "accelerate",
@@ -38,6 +41,7 @@ LIBRARIES = {
         {
             "accelerator:Accelerator._prepare_one": "prepare_one",
             "accelerator:Accelerator.prepare_data_loader": "prepare_and_register",
+            "accelerator:Accelerator.backward": "backward",
             "accelerator:Accelerator.gather": "gather",
             "accelerator:Accelerator.gather_for_metrics": "gather_for_metrics",
             "data_loader:prepare_data_loader": "prepare_data_loader",
@@ -50,11 +54,21 @@ LIBRARIES = {
         {
             "trainer:Trainer._get_dataloader": "get_loader",
             "trainer:Trainer.set_initial_training_values": "note_training_loader",
+            "trainer:Trainer.evaluation_loop": "evaluation_loop",
             "trainer:Trainer._save_rng_state": "save_position",
             "trainer:Trainer._load_optimizer_and_scheduler": "load_position",
+            "trainer_utils:has_length": "ask_for_length",
         },
     ),
-    "lightning": Library("lightning", "2.6", {f"pytorch.{place}": name for place, name in _LIGHTNING.items()}),
+    "lightning": Library(
+        "lightning",
+        "2.6",
+        {
+            **{f"pytorch.{place}": name for place, name in _LIGHTNING.items()},
+            **{f"fabric.{place}": name for place, name in _FABRIC.items()},
+        },
+    ),
+    "lightning_fabric": Library("lightning", "2.6", _FABRIC),
     "pytorch_lightning": Library("lightning", "2.6", _LIGHTNING),
     "torchdata": Library(
         "torchdata",
@@ -82,10 +96,10 @@ def wrap(module: types.ModuleType, path: str, wrapper: Callable[..., Any]) -> bo
     function: Any = getattr(owner, name, None)
     if not isinstance(function, types.FunctionType) or (owner is module and function.__closure__):
         return False
-    if owner is not module:
+    if function.__closure__ or name not in vars(owner):
         setattr(owner, name, functools.wraps(function)(lambda *args, **kw: wrapper(function, *args, **kw)))
         return True
-    # The function object itself changes, since `from module import function` may have run already.
+    # The function object itself changes, since `from module import function` may have run, or a method been bound.
     original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     function.__code__, function.__defaults__ = _redirected.__code__, None

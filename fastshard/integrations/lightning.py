@@ -6,28 +6,60 @@ after an end-of-epoch checkpoint. Both of its packages come here, so neither is 
 
 from __future__ import annotations
 
+import inspect
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
 
 from fastshard.integrations.hooks import require_tested
-from fastshard.loader.sharing import LOADERS, base_of, changed, without_repeats
+from fastshard.loader.indices import inner_sampler
+from fastshard.loader.padding import from_all_ranks, start_together
+from fastshard.loader.sharing import LOADERS, base_of, changed, length_or_none, with_base, without_repeats
 from fastshard.loader.state_format import before_last_batch, next_epoch
+from fastshard.loader.webloader import WebLoader
 from fastshard.order.shares import Share
-from fastshard.ranks.place import follow_trainer
+from fastshard.ranks.place import follow_trainer, has_group
 
 Original = Callable[..., Any]
 _fit_loops: weakref.WeakSet[Any] = weakref.WeakSet()
 _uneven_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
+_in_padding = ContextVar("in_padding", default=False)
+
+
+class _NeverEmpty:
+    """Lightning cannot evaluate with a rank that has no batch. With `borrows`, such a rank is given another's."""
+
+    def __init__(self, loader: Any, borrows: bool) -> None:
+        self.loader, self._borrows, self.is_padding = loader, borrows, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return max(1, len(self.loader))
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._borrows:
+            yield from self.loader
+            return
+        steps, spare, _ = start_together(self.loader)
+        self.is_padding = False
+        for step in steps:
+            spare = None
+            yield step.batch
+        if spare is not None:
+            self.is_padding = True
+            yield spare.batch
 
 
 def _unrepeated_batches(samples: int, size: int, rank: int, world: int) -> list[list[int]]:
     indices = list(range(rank, samples, world))
     batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-    if Share(len(indices), samples // world, -(-samples // world)).halves_last(size):
+    if indices and Share(len(indices), samples // world, -(-samples // world)).halves_last(size):
         batches[-1:] = batches[-1][: size // 2], batches[-1][size // 2 :]
     return batches
 
@@ -40,8 +72,6 @@ def _for_validation(given: Any, processed: Any) -> Any:
     if not is_plain or type(sampler) is not DistributedSampler or base.drop_last or base.batch_size is None:
         return processed
     samples = len(base.dataset)  # type: ignore[arg-type]
-    if samples < sampler.num_replicas:  # Lightning cannot have a rank without a batch
-        return processed
     batches = _unrepeated_batches(samples, base.batch_size, sampler.rank, sampler.num_replicas)
     return changed(processed, batch_sampler=batches)
 
@@ -50,18 +80,53 @@ def process_loader(original: Original, trainer: Any, trainer_fn: Any, stage: Any
     if not isinstance(dataloader, LOADERS):
         return original(trainer, trainer_fn, stage, dataloader)
     _require_tested(original)
-    if place := trainer.distributed_sampler_kwargs:
-        follow_trainer(lambda: (place["rank"], place["num_replicas"]))
-    processed = original(trainer, trainer_fn, stage, dataloader)
+    _follow(trainer.distributed_sampler_kwargs)
+    if isinstance(dataloader, WebLoader) and not isinstance(base_of(dataloader).dataset, IterableDataset):
+        inner = original(trainer, trainer_fn, stage, base_of(dataloader))  # which may be given a sampler
+        processed = dataloader if inner is base_of(dataloader) else with_base(dataloader, inner)
+    else:
+        processed = original(trainer, trainer_fn, stage, dataloader)
     if stage == "train":
         _fit_loops.add(trainer.fit_loop)
         return processed
     if trainer.world_size == 1 or not isinstance(processed, LOADERS):
         return processed
     _uneven_trainers.add(trainer)
-    if isinstance(base_of(processed).dataset, IterableDataset):
-        return without_repeats(processed)
-    return _for_validation(dataloader, processed)
+    is_iterable = isinstance(base_of(processed).dataset, IterableDataset)
+    processed = without_repeats(processed) if is_iterable else _for_validation(dataloader, processed)
+    lengths = set(from_all_ranks(length_or_none(processed))) if has_group() else {0}
+    if all(lengths) or lengths == {0} or (stage == "predict" and 0 not in lengths):
+        return processed
+    return _NeverEmpty(processed, borrows=stage != "predict")
+
+
+def _follow(place: dict[str, int] | None) -> None:
+    if place:
+        follow_trainer(lambda: (place["rank"], place["num_replicas"]))
+
+
+def set_up_for_fabric(original: Original, fabric: Any, *args: Any, **kw: Any) -> Any:
+    _follow(getattr(fabric.strategy, "distributed_sampler_kwargs", None))
+    return original(fabric, *args, **kw)
+
+
+def evaluation_step(original: Original, loop: Any, *args: Any, **kw: Any) -> Any:
+    loaders = loop._combined_loader.flattened
+    if not any(isinstance(loader, _NeverEmpty) for loader in loaders):
+        return original(loop, *args, **kw)
+    loader = loaders[inspect.signature(original).bind(loop, *args, **kw).arguments["dataloader_idx"]]
+    token = _in_padding.set(isinstance(loader, _NeverEmpty) and loader.is_padding)
+    try:
+        return original(loop, *args, **kw)
+    finally:
+        _in_padding.reset(token)
+
+
+def update_logged(original: Original, metric: Any, value: Any, batch_size: int) -> None:
+    """What is logged for a borrowed batch counts in no mean or sum."""
+    if _in_padding.get() and metric.is_tensor:
+        value, batch_size = value * (not metric.meta.is_sum_reduction), 0
+    original(metric, value, batch_size)
 
 
 def compute_logged(original: Original, metric: Any) -> Any:
@@ -128,9 +193,18 @@ def _catch_up(loader: Any, index: int, loop: Any) -> None:
             loader.load_state_dict(state)
 
 
+def _set_samplers_epoch(loader: Any) -> None:
+    """Lightning finds no sampler in a `WebLoader`, and after a resume comes too late for workers that have begun."""
+    checkpointer, sampler = loader.checkpointer(), inner_sampler(base_of(loader).checkpointer().sampler)
+    is_due = isinstance(loader, WebLoader) or checkpointer.tracker.pending(checkpointer.counter) is not None
+    if is_due and hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(checkpointer.counter.value)
+
+
 def start_epoch(original: Original, combined: Any) -> Any:
     if (loop := _loop_of(original, combined)) is not None:
         for index, loader in enumerate(_stateful(combined)):
             if isinstance(loader, LOADERS):
                 _catch_up(loader, index, loop)
+                _set_samplers_epoch(loader)
     return original(combined)

@@ -11,11 +11,11 @@ from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from accelerate.state import GradientState
 from accelerate.utils import send_to_device, synchronize_rng_states
 
-from fastshard.loader.indices import inner_sampler
 from fastshard.loader.padding import Step, evened, from_all_ranks, own_steps
-from fastshard.loader.sharing import base_of
-from fastshard.loader.state_format import after_batches
+from fastshard.loader.sharing import base_of, length_or_none
+from fastshard.loader.state_format import after_batches, refuse_differences
 from fastshard.ranks.board import group_board
+from fastshard.ranks.place import rank_and_world
 
 
 def skip_in(loader: Any, num_batches: int) -> None:
@@ -27,26 +27,55 @@ def skip_in(loader: Any, num_batches: int) -> None:
     loader.load_state_dict(after_batches(state, num_batches))
 
 
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _samplers(sampler: Any) -> Iterator[Any]:
+    """It and those that it wraps."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+
+
+def _deal(loader: Any) -> dict[str, Any]:
+    return {"world_size": rank_and_world()[1], "batch_size": [base_of(loader).batch_size]}
+
+
+def _require_same_deal(state: Mapping[str, Any], loader: Any) -> None:
+    now = _deal(loader)
+    was = json.loads(state["details"])["layout"] if "details" in state else state.get("dealt", now)
+    if state["batches"]:
+        refuse_differences({name: was[name] for name in now}, now, "cannot resume inside an epoch with another layout")
 
 
 class Prepared:
-    """`loader` is ours, and lends its attributes. `skipping` holds for the next iteration."""
+    """`loader` is ours and `shard` what accelerate made of it. Both lend their attributes.
+
+    `skipping` holds for the next iteration.
+    """
 
     _is_accelerate_prepared = True
     use_stateful_dataloader = False  # or all ranks would write their states to one file
     skipping: int | None = None
     counts_epochs = False  # for a trainer whose own count is wrong after a resume
+    delivered = 0  # batches, in all epochs
+    is_running = is_trained_on = False
     loader: Any
+    shard: Any = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.loader if hasattr(self.loader, name) else base_of(self.loader), name)
+        lenders = self.loader, base_of(self.loader), self.shard
+        return getattr(next((each for each in lenders if hasattr(each, name)), self.loader), name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self),), vars(self)  # pickle would believe `__class__`
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset) if self.shard is None else self.shard.total_dataset_length
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -58,13 +87,12 @@ class PreparedLoader(Prepared):
     """Delivers this rank's batches on `device`, and knows the padding in the latest, `step`.
 
     It reads one batch ahead, because `accelerator.accumulate` must know an epoch's last batch to step on it.
-    `shard` is the loader of torch's that accelerate made, if it is accelerate that splits the data.
+    It has a `shard` if it is accelerate that splits the data. With `sets_epochs`, it calls the dataset's `set_epoch`.
     """
 
     remainder = 0  # for accelerate's own gather_for_metrics to cut off
     end_of_dataloader = False
     step: Step | None = None
-    repeats_loss = False  # whether what is gathered may be `batch_size` long for a shorter batch
     drew_seed = False
 
     def __init__(
@@ -74,11 +102,11 @@ class PreparedLoader(Prepared):
         non_blocking: bool = False,
         shard: Any = None,
         pads: bool = False,
+        sets_epochs: bool = False,
     ) -> None:
-        self.loader, self.shard = loader, shard
+        self.loader, self.shard, self._sets_epochs = loader, shard, sets_epochs
         self._device, self._non_blocking = device, non_blocking
-        self._board = group_board() if pads else None
-        self._lengths = from_all_ranks(_length(loader)) if self._board else None
+        self._lengths = from_all_ranks(length_or_none(loader)) if pads and group_board() else None
         self._position: tuple[int, int] | None = None  # the running epoch, and its batches so far
 
     def __len__(self) -> int:
@@ -102,21 +130,29 @@ class PreparedLoader(Prepared):
             loader.set_epoch(epoch)
         else:
             loader.checkpointer().counter.choose(epoch)
+        self._announce(epoch)
+
+    def _announce(self, epoch: int) -> None:
+        """Tells the samplers and a dataset of the user's, as accelerate does."""
+        checkpointer = base_of(self.loader).checkpointer()
+        datasets = [checkpointer.work.dataset] * (self._sets_epochs and checkpointer.work.plan is None)
+        for each in (*_samplers(checkpointer.sampler), *datasets):
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
 
     def _start(self) -> tuple[int, int]:
+        """The epoch that is about to run, and the batches of it that have been delivered."""
+        checkpointer = self.loader.checkpointer()
+        tracker, counter = checkpointer.tracker, checkpointer.counter
+        tracker.give_back_peek(counter, self.loader.__len__, ahead=1)
         if (skipping := self.skipping) is not None:
             self.skipping = None
             skip_in(self.loader, skipping)
-        state, checkpointer = self.loader.checkpointer().state(between_epochs=True), base_of(self.loader).checkpointer()
-        counted = [inner_sampler(checkpointer.sampler)]
-        if self.shard is not None:
-            counted += [checkpointer.work.dataset] * (checkpointer.work.plan is None)
-            if self.shard.rng_types:
-                synchronize_rng_states(self.shard.rng_types, self.shard.synchronized_generator)
-        for each in counted:
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(state["epoch"])
-        return state["epoch"], state["batches"]
+        epoch, loaded = counter.value, tracker.pending(counter)
+        if self.shard is not None and self.shard.rng_types:
+            synchronize_rng_states(self.shard.rng_types, self.shard.synchronized_generator)
+        self._announce(epoch)
+        return epoch, loaded.position.batches if loaded else 0
 
     def _last(self, step: Step) -> Step:
         """accelerate fills the ranks' last batches with the epoch's first samples."""
@@ -131,46 +167,54 @@ class PreparedLoader(Prepared):
         whole = getattr(dealer.batch_sampler, "sampler", None) if dealer is sampler else dealer.dataset
         if dealer.batch_size is None or whole is None:
             return step if rank <= (dealer.total_length - 1) % world else step._replace(real=0)
-        if (samples := _length(whole)) is None:
+        if (samples := length_or_none(whole)) is None:
             return step
-        left = (samples - 1) % (step.rows * world) + 1
-        return step._replace(real=min(step.rows, max(0, left - rank * step.rows)))
+        size = dealer.batch_size // (world if dealer.split_batches else 1)
+        left = (samples - 1) % (size * world) + 1
+        return step._replace(real=min(size, max(0, left - rank * size)) * step.rows // size)
 
     def __iter__(self) -> Iterator[Any]:
         epoch, done = self._start()
-        steps, gradient_state = own_steps(self.loader, done), GradientState()
-        steps = steps if self._board is None else evened(steps, self._board)
-        self.end_of_dataloader = False
+        board, gradient_state = None if self._lengths is None else group_board(), GradientState()
+        steps = own_steps(self.loader, done) if board is None else evened(self.loader, board, done)
+        self.end_of_dataloader, self.is_running = False, True
         gradient_state._add_dataloader(self)
         try:
             upcoming = next(steps, None)
             while upcoming is not None:
                 step, upcoming, done = upcoming, next(steps, None), done + 1
-                self.end_of_dataloader = upcoming is None
+                self.end_of_dataloader, self.delivered = upcoming is None, self.delivered + 1
                 self._position = None if upcoming is None else (epoch, done)
                 batch, self.step = step.batch, (self._last(step) if upcoming is None else step)._replace(batch=None)
                 if self._device is not None:
                     batch = send_to_device(batch, self._device, non_blocking=self._non_blocking)
                 yield batch
         finally:
-            self.step = None
+            self.step, self.is_running = None, False
             gradient_state._remove_dataloader(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered. After an epoch's last batch, that is the next one's start."""
-        state = self.loader.state_dict()
+        # A dataset's own state is a batch ahead, so it replays.
+        state = {**self.loader.state_dict(), "dataset_states": None}
         if self._position is None:
             return state
         return {**state, "epoch": self._position[0], "batches": self._position[1]}
 
+    def next_epochs_state(self) -> dict[str, Any]:
+        return {**self.loader.checkpointer().state(between_epochs=True), "dataset_states": None}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        base = base_of(self.loader)
+        if "dealt" in state:  # by a DispatchedLoader
+            _require_same_deal(state, self.loader)
+            self.set_epoch(state["epoch"])
+            self.skipping = state["batches"]
+            return
         if self.drew_seed:
-            base_of(self.loader).seed = state["seed"]
-        if self.shard is not None and self.shard.synchronized_generator is not None and "details" in state:
-            # The ranks' samplers share a generator, so the one that was saved is this rank's too.
-            details = json.loads(state["details"])
-            details["layout"]["rank"], details["keys"] = base_of(self.loader).checkpointer().layout()["rank"], None
-            state = {**state, "details": json.dumps(details)}
+            base.seed = state["seed"]
+        shared = self.shard is not None and self.shard.synchronized_generator is not None
+        base.checkpointer().tracker.shares_sampler = shared
         self.loader.load_state_dict(state)
         self._position = None
 
@@ -190,33 +234,40 @@ class DispatchedLoader(Prepared):
     """Rank 0 loads an iterable that does not split itself, and accelerate's `dispatcher` deals out the batches."""
 
     def __init__(self, loader: Any, dispatcher: Any) -> None:
-        self.loader, self._dispatcher, self._done = loader, dispatcher, 0
+        self.loader, self.shard, self._done = loader, dispatcher, 0
         dispatcher.base_dataloader = _Batches(loader)
 
     def __len__(self) -> int:
-        return len(self._dispatcher)
+        return len(self.shard)
 
     def set_epoch(self, epoch: int) -> None:
-        if not self.counts_epochs and epoch != self._dispatcher.iteration:
-            self._dispatcher.set_epoch(epoch)
+        if not self.counts_epochs and epoch != self.shard.iteration:
+            self.shard.set_epoch(epoch)
             self._done, self.skipping = 0, None if self._done else self.skipping
 
     def __iter__(self) -> Iterator[Any]:
-        dispatcher = self._dispatcher
+        dispatcher = self.shard
         self._done = dispatcher.skip_batches = self.skipping or 0
         self.skipping = None
-        for batch in dispatcher:
-            self._done += 1
-            yield batch
+        self.is_running = True
+        try:
+            for batch in dispatcher:
+                self._done, self.delivered = self._done + 1, self.delivered + 1
+                yield batch
+        finally:
+            self.is_running = False
         self._done, dispatcher.end_of_dataloader = 0, False
 
     def state_dict(self) -> dict[str, Any]:
-        epoch = self._dispatcher.iteration
-        if self._done and self._dispatcher.end_of_dataloader:
-            return {"epoch": epoch + 1, "batches": 0}
-        return {"epoch": epoch, "batches": self._done}
+        epoch = self.shard.iteration
+        ended = self._done and self.shard.end_of_dataloader
+        return {"epoch": epoch + bool(ended), "batches": 0 if ended else self._done, "dealt": _deal(self.loader)}
+
+    def next_epochs_state(self) -> dict[str, Any]:
+        return {**self.state_dict(), "batches": self.skipping or 0}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._dispatcher.set_epoch(state["epoch"])
+        _require_same_deal(state, self.loader)
+        self.shard.set_epoch(state["epoch"])
         self._done = self.skipping = state["batches"]
-        self._dispatcher.end_of_dataloader = False
+        self.shard.end_of_dataloader = False

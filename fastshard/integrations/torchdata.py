@@ -43,9 +43,13 @@ def save_epochs(original: Original, loader: Any) -> Any:
 
 
 def load_epochs(original: Original, loader: Any, state_dict: Any) -> None:
-    for dataset, (seed, number) in zip(_datasets(loader), state_dict.get(_KEY, ())):
+    epochs = state_dict.get(_KEY, ())
+    has_ended = bool(epochs and state_dict.get("_iterator_finished"))
+    for dataset, (seed, number) in zip(_datasets(loader), epochs):
         if dataset.chosen_seed() not in (None, seed):
             raise ValueError(f"the state was saved with seed {seed}, and the dataset has {dataset.chosen_seed()}")
         dataset.default_seed.restore(seed)
-        dataset.epoch_counter.set(number)
+        dataset.epoch_counter.set(number + has_ended)
+    if has_ended and not hasattr(loader.dataset, "load_state_dict"):
+        state_dict = {}  # or it would load the whole epoch again, only to start the next
     original(loader, {key: value for key, value in state_dict.items() if key != _KEY})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections.abc import Callable
@@ -12,11 +13,11 @@ import transformers
 from transformers.trainer_utils import has_length
 
 from fastshard.datasets.pipeline import DataPipeline
-from fastshard.integrations.accelerate import unsplit
+from fastshard.integrations.accelerate import pads_whole_batches, unsplit
 from fastshard.integrations.hooks import require_tested, why_untested
 from fastshard.integrations.prepared import Prepared, PreparedLoader
 from fastshard.loader.dataloader import DataLoader
-from fastshard.loader.sharing import LOADERS
+from fastshard.loader.sharing import LOADERS, allow_split, base_of
 
 __all__ = ["Trainer"]
 
@@ -24,16 +25,49 @@ STATE_FILE = "fastshard_loader.json"
 Original = Callable[..., Any]
 
 
+def ask_for_length(original: Original, dataset: Any) -> bool:
+    """Trainer asks before it makes a loader, when an unshuffled dataset has not yet been told to split itself."""
+    allow_split(base_of(dataset).dataset if isinstance(dataset, LOADERS) else dataset)
+    return original(dataset)
+
+
 def get_loader(original: Original, trainer: Any, dataset: Any, *args: Any, **kw: Any) -> Any:
-    if isinstance(dataset, LOADERS):
-        loader = trainer.accelerator.prepare(dataset)
-    else:
-        loader = original(trainer, dataset, *args, **kw)
-    if isinstance(loader, PreparedLoader):
-        if trainer.args.world_size > 1:
-            require_tested("transformers")
-        loader.repeats_loss = True
+    is_training = inspect.signature(original).bind(trainer, dataset, *args, **kw).arguments.get("is_training")
+    token = pads_whole_batches.set(not is_training)  # the loss is a mean over the batch
+    try:
+        is_loader = isinstance(dataset, LOADERS)
+        loader = trainer.accelerator.prepare(dataset) if is_loader else original(trainer, dataset, *args, **kw)
+    finally:
+        pads_whole_batches.reset(token)
+    if isinstance(loader, PreparedLoader) and trainer.args.world_size > 1:
+        require_tested("transformers")
     return loader
+
+
+def evaluation_loop(original: Original, trainer: Any, dataloader: Any, *args: Any, **kw: Any) -> Any:
+    """Trainer gathers a step's loss first, once for each row of a full batch, whatever the batch has."""
+    if not isinstance(dataloader, PreparedLoader):
+        return original(trainer, dataloader, *args, **kw)
+    predict, gather, mean_is_next = trainer.prediction_step, trainer.gather_function, False
+
+    def prediction_step(*args: Any, **kw: Any) -> Any:
+        nonlocal mean_is_next
+        outputs = predict(*args, **kw)
+        mean_is_next = outputs[0] is not None and outputs[0].numel() == 1
+        return outputs
+
+    def gather_function(data: Any) -> Any:
+        nonlocal mean_is_next
+        is_mean, mean_is_next = mean_is_next, False
+        return gather(data[:1].repeat(dataloader.step.rows) if is_mean and dataloader.step else data)
+
+    own = {name: value for name, value in vars(trainer).items() if name in ("prediction_step", "gather_function")}
+    trainer.prediction_step, trainer.gather_function = prediction_step, gather_function
+    try:
+        return original(trainer, dataloader, *args, **kw)
+    finally:
+        del trainer.prediction_step
+        vars(trainer).update(own)
 
 
 def note_training_loader(original: Original, trainer: Any, args: Any, dataloader: Any, *more: Any, **kw: Any) -> Any:
@@ -46,8 +80,7 @@ def note_training_loader(original: Original, trainer: Any, args: Any, dataloader
 def save_position(original: Original, trainer: Any, output_dir: str) -> None:
     original(trainer, output_dir)
     if (loader := getattr(trainer, "_fastshard_loader", None)) is not None and trainer.args.should_save:
-        state = {**loader.state_dict(), "dataset_states": None}  # which need not be JSON; such a dataset replays
-        Path(output_dir, STATE_FILE).write_text(json.dumps(state))
+        Path(output_dir, STATE_FILE).write_text(json.dumps(loader.state_dict()))
 
 
 def load_position(original: Original, trainer: Any, checkpoint: str | None) -> None:

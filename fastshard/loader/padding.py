@@ -9,14 +9,23 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
 
 from fastshard.loader.indices import inner_sampler
-from fastshard.loader.sharing import allow_split, base_of, may_end_unevenly
+from fastshard.loader.sharing import (
+    allow_split,
+    base_of,
+    may_end_unevenly,
+    real_indices,
+    regroups,
+    without_repeated_indices,
+)
+from fastshard.loader.transfer import moved
 from fastshard.ranks.board import Board, group_board
 from fastshard.ranks.equal_steps import UNCOUNTED, EqualSteps
 from fastshard.ranks.peers import Channel
+from fastshard.stages.chain import taken_out
 
 
 class Step(NamedTuple):
@@ -33,54 +42,72 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-def _first_length(batch: Any) -> int | None:
+def _lengths(batch: Any) -> Iterator[int]:
+    """Those of its tensors and arrays."""
     if getattr(batch, "shape", None):
-        return len(batch)
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
-    return next(filter(None, map(_first_length, parts)), None)
+        yield len(batch)
+    elif isinstance(batch, (Mapping, list, tuple)):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _lengths(part)
 
 
-def _real_in(sampler: Any) -> int | None:
-    """How many of this rank's indices come before those that a `DistributedSampler` repeats."""
-    if type(sampler).__iter__ is not DistributedSampler.__iter__:
-        return None
-    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+def _rows(batch: Any, samples: int, is_collated: bool) -> int:
+    if samples <= 1 and not is_collated:  # the dataset may have made the batch by itself
+        return next(filter(None, _lengths(batch)), 1)
+    if isinstance(batch, list) and len(batch) == samples:  # perhaps the samples themselves
+        return samples
+    # A collate_fn may make several rows of each sample.
+    rows, *others = set(_lengths(batch)) or [samples]
+    return rows if not others and rows > samples > 0 and rows % samples == 0 else samples
 
 
 def own_steps(loader: Any, done: int = 0) -> Iterator[Step]:
     """What the loader gives on this rank, after `done` batches."""
     base = base_of(loader)
-    is_plain = loader is base or len(loader.pipeline) == 1
-    left = _real_in(inner_sampler(base.checkpointer().sampler)) if is_plain else None
+    left = None if regroups(loader) else real_indices(inner_sampler(base.checkpointer().sampler))
     if left is not None:
         left -= done * (base.batch_size or 1)
     for batch in loader:
-        rows = len(loader.last_keys)
-        if rows <= 1 and base.batch_sampler is None:  # the dataset may have made the batch by itself
-            rows = _first_length(batch) or 1
+        samples = len(loader.last_keys)
+        rows = _rows(batch, samples, base.batch_sampler is not None)
         real = 0 if loader.stats.padded else rows
         if left is not None:
-            samples = len(loader.last_keys)
-            real, left = real if left >= samples else max(0, left), left - samples
+            real, left = real if left >= samples else max(0, left) * rows // samples, left - samples
         yield Step(batch, real, rows)
 
 
-def evened(steps: Iterator[Step], board: Board) -> Iterator[Step]:
-    """Repeats a batch for as long as another rank has one. Only the start is a collective call."""
+class Start(NamedTuple):
+    """A rank's `steps`, and a `spare` to pad with, which is None if no rank has a batch. `name` is all ranks' own."""
+
+    steps: Iterator[Step]
+    spare: Step | None
+    name: str
+
+
+def start_together(loader: Any, done: int = 0) -> Start:
+    """A collective call, in which a rank without a batch is given another's."""
+    steps, device = own_steps(loader, done), base_of(loader)._target_device
     first = list(itertools.islice(steps, 1))
-    starts = from_all_ranks((bool(first), secrets.token_hex(8)))
-    having = [rank for rank, (has_batch, _) in enumerate(starts) if has_batch]
-    if not having:
+    spare: list[Any] = [copy.deepcopy(first[0]) if first else None]
+    # NCCL works on the current device, which the program need not have set.
+    with torch.cuda.device(device) if device is not None and device.type == "cuda" else contextlib.nullcontext():
+        starts = from_all_ranks((bool(first), secrets.token_hex(8)))
+        having = [rank for rank, (has_batch, _) in enumerate(starts) if has_batch]
+        if 0 < len(having) < len(starts):
+            spare = spare if device is None else moved(spare, "cpu")
+            dist.broadcast_object_list(spare, having[0])
+            spare = spare if device is None else moved(spare, device)
+    steps = itertools.chain(taken_out(first), steps) if first else steps
+    return Start(steps, spare[0] and spare[0]._replace(real=0), starts[0][1])
+
+
+def evened(loader: Any, board: Board, done: int = 0) -> Iterator[Step]:
+    """`own_steps`, then one batch again while another rank has one. Only the start is a collective call."""
+    steps, spare, name = start_together(loader, done)
+    if spare is None:
         return
-    spare = copy.deepcopy(first) or [None]  # type: ignore[list-item]
-    if len(having) < len(starts):
-        dist.broadcast_object_list(spare, having[0])
-
-    def padding() -> Iterator[Step]:
-        return (copy.deepcopy(spare[0])._replace(real=0) for _ in itertools.count())
-
-    channel = Channel(board, starts[0][1], "")
-    with contextlib.closing(EqualSteps(itertools.chain(first, steps), UNCOUNTED, padding, channel)) as even:
+    even = EqualSteps(steps, UNCOUNTED, lambda: map(copy.deepcopy, itertools.repeat(spare)), Channel(board, name, ""))
+    with contextlib.closing(even):
         yield from even
 
 
@@ -99,7 +126,9 @@ def padded(loader: Any) -> Iterator[tuple[Any, int]]:
     """
     dataset = base_of(loader).dataset
     allow_split(dataset)
-    steps, board = own_steps(loader), group_board()
+    loader, board = without_repeated_indices(loader) if regroups(loader) else loader, group_board()
     if board is not None and (may_end_unevenly(dataset) or base_of(loader).checkpointer().work.plan is None):
-        steps = evened(steps, board)
+        steps = evened(loader, board)
+    else:
+        steps = own_steps(loader)
     return ((batch, real) for batch, real, _ in steps)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from fastshard.datasets.nested import nested_in
 from fastshard.datasets.pipeline import DataPipeline
@@ -13,6 +15,7 @@ from fastshard.datasets.shardlists import ResampledShards
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.progress import Tracker
 from fastshard.loader.webloader import WebLoader
+from fastshard.plan.counting import is_one_to_one
 from fastshard.plan.plan import Plan
 from fastshard.plan.shard_source import ShardSource
 from fastshard.stages.splitting import split_by_node
@@ -30,11 +33,56 @@ def changed(loader: Any, **attributes: Any) -> Any:
     """A copy of a loader, with attributes that torch lets nobody assign."""
     base = copy.copy(base_of(loader))
     vars(base).update(attributes, _iterator=None, _tracker=Tracker())
+    return with_base(loader, base)
+
+
+def with_base(loader: Any, base: DataLoader[Any]) -> Any:
+    """`base`, with the stages that follow `loader`'s."""
     if not isinstance(loader, WebLoader):
         return base
     result = loader.compose()
     result.pipeline[0] = base
     return result
+
+
+def regroups(loader: Any) -> bool:
+    """Whether its items are other than its `DataLoader`'s batches, one for one."""
+    return isinstance(loader, WebLoader) and not all(map(is_one_to_one, loader.pipeline[1:]))
+
+
+def length_or_none(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def real_indices(sampler: Any) -> int | None:
+    """How many of this rank's indices come before those that a `DistributedSampler` repeats. None for any other."""
+    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__:
+        return None
+    return min(len(sampler), len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)))
+
+
+class _Unrepeated:
+    def __init__(self, sampler: DistributedSampler[int]) -> None:
+        self._sampler, self.set_epoch = sampler, sampler.set_epoch
+
+    def __len__(self) -> int:
+        return real_indices(self._sampler) or 0
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._sampler, len(self))
+
+
+def without_repeated_indices(loader: Any) -> Any:
+    """The loader, or a copy whose `DistributedSampler` repeats nothing."""
+    base = base_of(loader)
+    if real_indices(base.sampler) is None:
+        return loader
+    sampler = _Unrepeated(base.sampler)  # type: ignore[arg-type]
+    batches = None if base.batch_size is None else BatchSampler(sampler, base.batch_size, base.drop_last)
+    return changed(loader, sampler=sampler, batch_sampler=batches)
 
 
 def plans_in(dataset: Any) -> list[Plan]:

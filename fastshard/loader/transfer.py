@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,10 +20,10 @@ def _map_movable(function: Callable[[Any], Any], batch: Any, enters: bool = Fals
     if callable(getattr(batch, "to", None)) and not (enters and isinstance(batch, MutableMapping)):
         return function(batch)
     if isinstance(batch, Mapping):
-        moved = {key: _map_movable(function, value, enters) for key, value in batch.items()}
+        values = {key: _map_movable(function, value, enters) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
-            return moved
-        (clone := copy.copy(batch)).update(moved)
+            return values
+        (clone := copy.copy(batch)).update(values)
         return clone
     if isinstance(batch, (list, tuple)):
         parts = [_map_movable(function, part, enters) for part in batch]
@@ -30,12 +31,30 @@ def _map_movable(function: Callable[[Any], Any], batch: Any, enters: bool = Fals
     return batch
 
 
+def moved(batch: Any, device: torch.device | str) -> Any:
+    return _map_movable(lambda value: value.to(device), batch)
+
+
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 def _pinned(value: Any) -> Any:
-    return value.pin_memory() if _is_dense(value) and value.is_cpu else value
+    if not (_is_dense(value) and value.is_cpu):
+        return value
+    return (value.contiguous() if 0 in value.stride() else value).pin_memory()  # an expanded one cannot be pinned
+
+
+def _is_all_dense(mapping: Any) -> bool:
+    parts: list[Any] = []
+    _map_movable(parts.append, mapping, enters=True)
+    return all(map(_is_dense, parts))
+
+
+@functools.cache
+def _side_stream(index: int) -> Any:
+    """One for all epochs and loaders, since torch keeps freed memory for the stream that allocated it."""
+    return torch.cuda.Stream(index)
 
 
 def _prepare_thread(device_index: int | None) -> None:
@@ -52,7 +71,7 @@ class Transfer:
         self._pin, self._device = pin, device
         self._stream: Any = None
         if device is not None and device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
+            self._stream = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
             self._device = self._stream.device
         self._index = (
             self._stream.device.index if self._stream else torch.accelerator.current_device_index() if pin else None
@@ -68,7 +87,8 @@ class Transfer:
             return batch, None
 
         def upload(value: Any) -> Any:
-            if isinstance(value, MutableMapping):  # its own `to` knows what must stay behind
+            # Only dense tensors can be handed over to the trainer's stream. A mapping's `to` knows what stays behind.
+            if isinstance(value, MutableMapping) and _is_all_dense(value):
                 return _map_movable(_pinned, value, enters=True).to(self._device)
             return _pinned(value).to(self._device, non_blocking=True) if _is_dense(value) and value.is_cpu else value
 
@@ -104,7 +124,7 @@ class Transfer:
                 return value
 
             _map_movable(hand_over, batch, enters=True)
-        return _map_movable(lambda value: value.to(self._device), batch)  # moves what was not uploaded
+        return moved(batch, self._device)  # moves what was not uploaded
 
 
 class ReadAhead:

@@ -42,6 +42,7 @@ _data_places: dict[str, tuple[int, int] | None] = {}  # the "program"'s, which c
 
 _DATA_DIMENSIONS = {"dp", "ddp", "fsdp", "dp_replicate", "dp_shard", "replicate", "shard", "data", "data_parallel"}
 _MODEL_DIMENSIONS = {"tp", "cp", "pp", "tensor_parallel", "context_parallel", "pipeline_parallel"}
+_MODEL_DIMENSIONS |= {"mp", "model", "model_parallel", "tensor", "context", "pipeline"}
 
 
 def has_group() -> bool:
@@ -84,13 +85,18 @@ def place_in(group: Any) -> tuple[int, int]:
             raise ValueError(f"rank {dist.get_rank()} is not in the group; pass each rank its own data-parallel group")
         return dist.get_rank(group), dist.get_world_size(group)
     names = group.mesh_dim_names or (None,) * group.ndim
-    if group.ndim > 1 and not set(names) <= _DATA_DIMENSIONS | _MODEL_DIMENSIONS:
+    unknown = set(names) - _DATA_DIMENSIONS - _MODEL_DIMENSIONS
+    is_mixed = any(_MODEL_DIMENSIONS.intersection(str(name).split("_")) for name in unknown)  # as dp_shard_cp is
+    if is_mixed or (group.ndim > 1 and unknown):
         raise ValueError(
             f"cannot tell which of the mesh's dimensions {names} get different data. Pass that dimension alone to "
             "fastshard.set_data_parallel, as in mesh['dp']."
         )
-    if set(names) <= _MODEL_DIMENSIONS:  # its replicas follow each other
-        return dist.get_rank() // group.size(), dist.get_world_size() // group.size()
+    if set(names) <= _MODEL_DIMENSIONS:
+        replica, size = dist.get_rank() // group.size(), group.size()
+        if sorted(group.mesh.flatten().tolist()) != list(range(replica * size, (replica + 1) * size)):
+            raise ValueError(f"the mesh's dimensions {names} do not say who gets different data. Pass the whole mesh.")
+        return replica, dist.get_world_size() // size
     rank, world = 0, 1
     for name, coordinate, size in zip(names, group.get_coordinate(), group.shape):
         if name not in _MODEL_DIMENSIONS:

@@ -7,12 +7,14 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 from shardlib import jpeg, make_shards, script
 from torch.utils.data import DataLoader
 
 import fastshard
+from fastshard.integrations.hooks import wrap
 
 TINY_CLIP = {
     "embed_dim": 8,
@@ -36,10 +38,21 @@ def test_torchs_loader_is_replaced_under_a_name_imported_earlier_but_its_subclas
     assert child.exitcode == 0
 
 
+def test_a_method_that_was_bound_before_it_was_wrapped_goes_through_the_wrapper():
+    class Library:
+        def double(self, number=2):
+            return 2 * number
+
+    bound = Library().double
+    assert wrap(types.SimpleNamespace(Library=Library), "Library.double", lambda original, *args: -original(*args))
+    assert (bound(), bound(3)) == (-4, -6)
+
+
 def test_run_keeps_the_scripts_arguments_imports_and_errors_and_reaches_spawned_workers(tmp_path):
     (tmp_path / "beside.py").write_text("")
     source = """
         import sys
+        assert __name__ != "__main__" or "torch" not in sys.modules  # a script may set OMP_NUM_THREADS first
         import beside, torch, webdataset
 
         def where(samples):

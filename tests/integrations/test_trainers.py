@@ -77,7 +77,7 @@ def play_lightning(shards, folder, world, kind):
             self.model, self.saves = Model(), saves
 
         def train_dataloader(self):
-            return loader(shards, kind, workers=int(self.saves or kind == "sized"))
+            return loader(shards, kind, workers=int(self.saves or kind in ("sized", "map_style")))
 
         def val_dataloader(self):
             return [torch.zeros(1)]

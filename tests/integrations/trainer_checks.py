@@ -3,11 +3,13 @@
 import itertools
 import json
 import os
+import pickle
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
+from shardlib import make_shards
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import fastshard
@@ -65,6 +67,10 @@ class Wrapper(IterableDataset):
         yield from self.inner
 
 
+def regrouped(loader):
+    return loader.map(torch.Tensor.tolist).unlisted().batched(10, torch.tensor)
+
+
 def evaluations(shards):
     """Loaders, each with the numbers that it must give."""
     by_shard = numbers(shards, nodesplitter=fastshard.split_by_node)
@@ -81,7 +87,10 @@ def evaluations(shards):
 
 def check_a_plain_loop_tells_real_rows_from_padding(shards, folder, world):
     sampler = DistributedSampler(ALL, world, int(os.environ.get("RANK", 0)))
-    for loader, expected in [*evaluations(shards), (fastshard.DataLoader(ALL, 16, sampler=sampler), ALL)]:
+    sampled = fastshard.WebLoader(ALL, 16, sampler=sampler)
+    others = [fastshard.DataLoader(ALL, 16, sampler=sampler), sampled.map(torch.clone), regrouped(sampled)]
+    twice = fastshard.DataLoader(ALL, 16, sampler=sampler, collate_fn=lambda b: torch.tensor(b).repeat_interleave(2))
+    for loader, expected in [*evaluations(shards), *zip(others, itertools.repeat(ALL)), (twice, sorted(ALL * 2))]:
         steps = [everywhere(batch[:real].tolist()) for batch, real in fastshard.padded(loader)]
         assert sorted(number for step in steps for part in step for number in part) == expected
 
@@ -92,13 +101,55 @@ def check_gather_for_metrics_gives_each_sample_once(shards, folder, world):
     ]
     others += [torch.utils.data.DataLoader(numbers(shards), 16), fastshard.WebLoader(ALL, 16).map(torch.clone)]
     others += [fastshard.DataLoader(ALL, batch_sampler=[ALL[:100], ALL[100:101], ALL[101:]])]
+    others += [regrouped(fastshard.WebLoader(ALL, 16))]
     for loader, expected in [*evaluations(shards), *zip(others, itertools.repeat(ALL))]:
         tensors, objects, prepared = [], [], (ours := accelerator()).prepare(loader)
         for batch in prepared:
             tensors += ours.gather_for_metrics({"numbers": batch})["numbers"].tolist()
             objects += ours.gather_for_metrics(batch.tolist())
-            assert len(ours.gather(batch)) >= len(batch)
+            assert ours.gather(batch >= 0).dtype is torch.bool
         assert sorted(tensors) == sorted(objects) == expected, loader.dataset
+    whole = torch.cat(list(ours.prepare(fastshard.DataLoader(numbers(shards), 16))))
+    assert sorted(ours.gather_for_metrics(whole).tolist()) == ALL
+
+
+def check_a_validation_set_leaves_its_sibling_equal_steps(shards, folder, world):
+    ours, samples = accelerator(), fastshard.WebDataset(shards)
+    training = ours.prepare(fastshard.DataLoader(samples.shuffle(20).map(number_of), 1))
+    ours.prepare(fastshard.DataLoader(samples.map(number_of), 16))
+    assert len(lists(training)) == -(-129 // world)
+
+
+def check_a_prepared_loader_has_what_accelerates_have(shards, folder, world):
+    class Told(Wrapper):
+        def set_epoch(self, epoch):
+            epochs.append(epoch)
+
+    epochs, ours = [], accelerator(dispatch_batches=False)
+    loader = ours.prepare(fastshard.DataLoader(Told(numbers(shards)), 16))
+    assert lists(loader) == lists(loader) and epochs == [0, 1]
+    loader = ours.prepare(fastshard.DataLoader(Counting(), 16))
+    assert loader.total_dataset_length == len(loader.dataset)
+    assert lists(pickle.loads(pickle.dumps(loader))) == lists(loader)
+    ours.save_state(folder)
+
+
+def check_looks_and_short_evaluations_leave_no_trace_in_a_state(shards, folder, world):
+    def start():
+        ours = accelerator()
+        training = fastshard.WebLoader(ALL, 8, shuffle=True).map(torch.clone)
+        return ours, *ours.prepare(training, fastshard.DataLoader(ALL, 4))
+
+    (ours, training, evaluation), weight = start(), torch.ones((), requires_grad=True)
+    for _ in itertools.islice(training, 2):
+        ours.backward(weight * 1)
+    lists(itertools.islice(evaluation, 5))
+    ours.save_state(folder)
+    ours.wait_for_everyone()
+    ours, training, evaluation = start()
+    ours.load_state(folder)
+    first, rest = next(iter(training)).tolist(), lists(training)
+    assert (rest[0], len(rest), len(lists(evaluation))) == (first, len(training) - 2, len(evaluation))
 
 
 def check_prepare_splits_as_accelerate_does(shards, folder, world):
@@ -135,6 +186,9 @@ def check_prepared_loaders_resume_and_skip(shards, folder, world):
             rest = lists(skip_first_batches(loader, step) if skips else loader)
             assert len(rest) == len(seen) - step
             assert rest[:2] == seen[step : step + 2] or (data is None and step == 7), (index, step)
+    (ours := accelerator()).prepare(fastshard.DataLoader(Counting(), 4))
+    with pytest.raises(ValueError, match=r"batch_size was \[8\]"):
+        ours.load_state(folder / "1-3")
     whole = lists(fastshard.DataLoader(shuffled(shards, seed=1), 8))
     for kind in (fastshard.DataLoader, fastshard.WebLoader):
         assert lists(skip_first_batches(kind(shuffled(shards, seed=1), 8), 2)) == whole[2:]
@@ -175,6 +229,18 @@ def check_the_stock_trainer_evaluates_each_sample_once(shards, folder, world):
         output = trainer.predict(data.map(as_inputs))
         assert sorted(output.label_ids.tolist()) == sorted(output.predictions[:, 0].tolist()) == expected
         assert trainer.evaluate(data.map(as_inputs))["eval_loss"] == pytest.approx(sum(expected) / len(expected))
+    for loader in (fastshard.DataLoader(data, 50) for data in (numbers(shards).map(as_inputs), [*map(as_inputs, ALL)])):
+        assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(64)
+    flat = Trainer(Echo(), trainer.args, preprocess_logits_for_metrics=lambda logits, _: logits.repeat(1, 3).flatten())
+    assert sorted(flat.predict(numbers(shards).map(as_inputs)).predictions.tolist()) == sorted(ALL * 3)
+
+
+def check_the_stock_trainer_trains_on_an_unshuffled_dataset(shards, folder, world):
+    from transformers import Trainer
+
+    seen, arguments = [], trainer_arguments(folder, num_train_epochs=1, save_strategy="no")
+    Trainer(Echo(seen.append), arguments, train_dataset=numbers(shards).map(as_inputs)).train()
+    assert sorted(itertools.chain(*everywhere(torch.cat(seen).tolist()))) == ALL
 
 
 def lightning_trainer(world, **options):
@@ -218,6 +284,17 @@ def check_lightning_evaluates_each_sample_once(shards, folder, world):
         assert metrics["mean"] == pytest.approx(64)
         predictions = torch.cat(lightning_trainer(world).predict(module, loader)).tolist()
         assert sorted(itertools.chain(*everywhere(predictions))) == ALL
+    (own := folder / str(os.getpid())).mkdir(parents=True)
+    one = numbers(make_shards(own, [1]))
+    for loader, mean in [
+        (fastshard.WebLoader(ALL, 16), 64),
+        (fastshard.DataLoader([7], 16), 7),
+        (fastshard.DataLoader(numbers(shards).select((10).__gt__), 4), 4.5),
+    ]:
+        (metrics,) = lightning_trainer(world).validate(module := lightning_module(), loader, verbose=False)
+        assert metrics["mean"] == pytest.approx(mean) and len(module.seen) <= -(-129 // world)
+    predictions = lightning_trainer(world).predict(module, fastshard.DataLoader(one, 16)) or []
+    assert sum(everywhere(sum(map(len, predictions)))) == 1
 
 
 def assert_alike_and_whole(batches):
@@ -232,6 +309,9 @@ def jittered(sample):
 
 def check_model_parallel_ranks_get_the_same_batches(shards, folder, world):
     from accelerate import ParallelismConfig
+    from lightning.fabric import Fabric
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+    from lightning.fabric.strategies import DDPStrategy as FabricStrategy
     from lightning.pytorch.strategies import DDPStrategy
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -244,6 +324,8 @@ def check_model_parallel_ranks_get_the_same_batches(shards, folder, world):
     assert sum(map(len, fastshard.DataLoader(shuffled(shards, group=dist.group.WORLD), 16))) in (64, 65)
     with pytest.raises(ValueError, match="cannot tell which"):
         shuffled(shards, group=init_device_mesh("cpu", (1, 2), mesh_dim_names=("rows", "columns")))
+    with pytest.raises(ValueError, match="cannot tell which"):
+        shuffled(shards, group=init_device_mesh("cpu", (2,), mesh_dim_names=("dp_shard_cp",)))
 
     ours = accelerator()
     try:
@@ -268,6 +350,15 @@ def check_model_parallel_ranks_get_the_same_batches(shards, folder, world):
         trainer = lightning_trainer(world, strategy=OneReplica(), max_epochs=1)
         trainer.fit(lightning_module(seen.append), fastshard.DataLoader(shuffled(shards), 16))
         assert_alike_and_whole(lists(seen))
+        fastshard.set_data_parallel(None)
+
+        class OneFabricReplica(FabricStrategy):
+            distributed_sampler_kwargs = OneReplica.distributed_sampler_kwargs
+
+        strategy = OneFabricReplica(cluster_environment=TorchElasticEnvironment())
+        fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2)
+        fabric.launch()
+        assert_alike_and_whole(lists(fabric.setup_dataloaders(fastshard.DataLoader(shuffled(shards), 16))))
     finally:
         ours.state.device_mesh = None
         fastshard.set_data_parallel(None)
@@ -300,6 +391,35 @@ def check_torchdatas_loader_resumes_later_epochs(shards, folder, world):
             again = StatefulDataLoader(Wrapper(shuffled(shards)), 8, **options)
             again.load_state_dict(state)
             assert [lists(again), lists(again)] == [expected, later]
+        (again := StatefulDataLoader(Wrapper(dataset := shuffled(shards)), 8, **options)).load_state_dict(between)
+        dataset.set_epoch(1)
+        assert lists(again) == start + rest
+
+
+class OwnPlace(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 9:
+            self.at += 1
+            yield self.at + 100 * self.rank
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def check_a_distributed_checkpoint_gives_no_rank_anothers_place(shards, folder, world):
+    import torch.distributed.checkpoint as dcp
+
+    loader, again = (fastshard.DataLoader(OwnPlace(), 2) for _ in range(2))
+    loader.dataset.rank = again.dataset.rank = int(os.environ.get("RANK", 0))
+    next(batches := iter(loader))
+    dcp.save({"loader": loader}, checkpoint_id=folder)
+    dcp.load({"loader": again}, checkpoint_id=folder)
+    assert lists(again) == lists(batches)
 
 
 # Jobs of two epochs of 9 steps on two ranks, which save after step `SAVED` and call `step` with each batch.

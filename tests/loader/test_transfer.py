@@ -86,3 +86,13 @@ class Encoding(UserDict):
 def test_a_mapping_with_a_to_method_keeps_its_class(device):
     (batch,) = DataLoader([Encoding(ids=torch.ones(2))], None, collate_fn=Encoding, num_workers=1, device=device)
     assert type(batch) is Encoding and batch["ids"].device.type == device
+
+
+@needs_gpu
+def test_a_busy_gpu_reads_each_batch_whole_though_it_is_dropped_at_once():
+    rows, sums = [torch.tensor(float(number)).expand(1 << 20) for number in range(40)], []
+    for batch in DataLoader(rows, None, num_workers=1, device="cuda"):
+        sums.append(batch.mean())
+        torch.cuda._sleep(20_000_000)  # later copies overtake the step, and would reuse its memory
+        sums.append(batch.mean())
+    assert torch.stack(sums).tolist() == pytest.approx([number // 2 for number in range(80)])
