@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import itertools
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,7 +20,10 @@ import fastshard
 from benchmarks.data import Corpus, Store
 from benchmarks.programs import AUGMENT, MEAN, STD
 
-WARM_UP = 3
+
+def warm_up(workers: int) -> int:
+    """The steps that use up what the workers have ready when the first batch comes."""
+    return 3 + 2 * workers
 
 
 def ours(folder: Path, args: argparse.Namespace, workers: int) -> Iterable:
@@ -68,15 +72,21 @@ def training_step(name: str, device: torch.device) -> Callable[[torch.Tensor, to
     return step
 
 
-def seconds_per_step(step: Callable, batches: Iterable, args: argparse.Namespace) -> float:
+def timed_steps(args: argparse.Namespace, workers: int) -> int:
+    """Workers deliver in bursts, so it is a whole number of those."""
+    return args.steps + -args.steps % max(1, workers)
+
+
+def seconds_per_step(step: Callable, batches: Iterable, args: argparse.Namespace, workers: int = 0) -> float:
+    steps = timed_steps(args, workers)
     endless, times = itertools.chain.from_iterable(itertools.repeat(batches)), []
-    for count in (WARM_UP, args.steps):
+    for count in (warm_up(workers), steps):
         for images, labels in itertools.islice(endless, count):
             step(images, labels)
         if args.device.type == "cuda":
             torch.cuda.synchronize(args.device)
         times.append(time.perf_counter())
-    return (times[1] - times[0]) / args.steps
+    return (times[1] - times[0]) / steps
 
 
 def main() -> None:
@@ -97,8 +107,9 @@ def main() -> None:
     if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
         feeders["DALI"] = dali, "folders"
     else:
-        print("DALI is not installed, so it is left out.\n")
-    store, samples = Store(args.data, args.images), (WARM_UP + args.steps) * args.batch_size
+        print("DALI is not installed, so it is left out. `pip install nvidia-dali-cuda130` adds it.\n")
+    store = Store(args.data, args.images)
+    samples = max(warm_up(workers) + timed_steps(args, workers) for workers in args.workers) * args.batch_size
     print("| model | loader | workers | images/s | device idle |\n|---|---|--:|--:|--:|")
     for model in args.models:
         step = training_step(model, args.device)
@@ -107,7 +118,9 @@ def main() -> None:
         print(f"| {model} | none | | {args.batch_size / busy:,.0f} | |")
         for workers, (name, (feeder, layout)) in itertools.product(args.workers, feeders.items()):
             folder = store.prepare(Corpus("originals", layout), samples)
-            seconds = seconds_per_step(step, feeder(folder, args, workers), args)
+            with tempfile.TemporaryDirectory() as cache:
+                os.environ["XDG_CACHE_HOME"] = cache  # so that every row is a first epoch
+                seconds = seconds_per_step(step, feeder(folder, args, workers), args, workers)
             rate, idle = args.batch_size / seconds, max(0, 1 - busy / seconds)
             print(f"| {model} | {name} | {workers} | {rate:,.0f} | {idle:.0%} |", flush=True)
 

@@ -1,12 +1,16 @@
-"""`python -m benchmarks.trainers`: the loader's rate through each trainer, with a model that does next to nothing."""
+"""`python -m benchmarks.trainers`: the loader's rate through each trainer, with a model that does next to nothing.
+
+The trainer's thread takes its time from the workers' cores. The last column is that time when no loading is done.
+"""
 
 import argparse
+import itertools
 import logging
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import accelerate
@@ -27,7 +31,7 @@ class Model(lightning.LightningModule):
         self.weight, self.times = torch.nn.Parameter(torch.ones(())), []
 
     def forward(self, jpg: torch.Tensor) -> dict:
-        self.times.append(time.perf_counter())
+        self.times.append((time.perf_counter(), time.thread_time()))
         return {"loss": self.weight * jpg[0, 0, 0, 0]}
 
     def training_step(self, batch: dict) -> dict:
@@ -59,12 +63,28 @@ def through_lightning(model: Model, loader: fastshard.DataLoader) -> None:
     lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(model, loader)
 
 
-def rate(way: Callable, shards: list[str], workers: int) -> float:
+class Ready(torch.utils.data.IterableDataset):
+    def __len__(self) -> int:
+        return 100
+
+    def __iter__(self) -> Iterator[dict]:
+        return itertools.repeat({"jpg": torch.zeros(BATCH, 3, 224, 224)}, len(self))
+
+
+def photos(shards: list[str], workers: int) -> fastshard.DataLoader:
     samples = fastshard.WebDataset(shards, shardshuffle=True, seed=0).shuffle(1000).decode("pil")
     dataset = samples.rename(jpg="jpg", keep=False).map_dict(jpg=AUGMENT).map(lambda sample: {"jpg": sample["jpg"]})
-    way(model := Model(), fastshard.DataLoader(dataset.with_length(samples.num_samples), BATCH, num_workers=workers))
-    times = model.times[2:-2]  # reading ahead shifts the first and the last
-    return BATCH * (len(times) - 1) / (times[-1] - times[0])
+    return fastshard.DataLoader(dataset.with_length(samples.num_samples), BATCH, num_workers=workers)
+
+
+def per_step(way: Callable, loader: fastshard.DataLoader) -> list[float]:
+    """Seconds on the clock, and of the trainer's thread."""
+    way(model := Model(), loader)
+    # A trainer's first step is slow, and the workers get ahead meanwhile. They deliver in bursts, so whole ones count.
+    burst = max(1, loader.num_workers)
+    times = model.times[2 + 2 * burst : -2]
+    steps = (len(times) - 1) // burst * burst
+    return [(last - first) / steps for first, last in zip(times[0], times[steps])]
 
 
 def main() -> None:
@@ -82,12 +102,15 @@ def main() -> None:
         sorted(map(str, folder.glob("*.tar"))) * args.copies,
         [alone, through_accelerate, through_transformers, through_lightning],
     )
-    rate(alone, shards, args.workers)  # fills the caches
-    rounds = [[rate(way, shards, args.workers) for way in ways] for _ in range(args.rounds)]
-    medians = list(map(statistics.median, zip(*rounds)))
-    print("| loader | images/s | of its own rate |\n|---|--:|--:|")
-    for way, median in zip(ways, medians):
-        print(f"| {way.__name__.replace('_', ' ')} | {median:,.0f} | {median / medians[0]:.0%} |")
+    per_step(alone, photos(shards, args.workers))  # fills the caches
+    rounds = [[per_step(way, photos(shards, args.workers)) for way in ways] for _ in range(args.rounds)]
+    print("| loader | images/s | of its own rate | trainer's ms a step | with ready batches |\n|---|--:|--:|--:|--:|")
+    for at, way in enumerate(ways):
+        seconds, busy = map(statistics.median, zip(*(each[at] for each in rounds)))
+        share = statistics.median(each[0][0] / each[at][0] for each in rounds)
+        own = per_step(way, fastshard.DataLoader(Ready(), None))[1]
+        name = way.__name__.replace("_", " ")
+        print(f"| {name} | {BATCH / seconds:,.0f} | {share:.0%} | {1000 * busy:.2f} | {1000 * own:.2f} |")
 
 
 if __name__ == "__main__":
