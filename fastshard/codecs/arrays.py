@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _NPY_VERSION_1 = b"\x93NUMPY\x01\x00"
+_USUAL_HEADER = re.compile(rb"(\{.*'shape': )\((|\d+,|\d+(?:, \d+)+)\), \} *\n")
 
 
 def numpy_dumps(data: Any) -> bytes:
@@ -33,13 +35,14 @@ def npy_loads(data: bytes) -> NDArray[Any]:
     """Returns the array in an npy file. Arrays of Python objects are refused."""
     import numpy as np
 
-    # Parsing the header costs more than reading a small array, and a dataset's headers repeat.
-    if data.startswith(_NPY_VERSION_1):
-        start = len(_NPY_VERSION_1) + 2 + int.from_bytes(data[8:10], "little")
-        shape, fortran_order, dtype = _npy_header(data[8:start])
+    # Parsing the header costs more than reading a small array, and a dataset's headers repeat but for the shape.
+    start = len(_NPY_VERSION_1) + 2 + int.from_bytes(data[8:10], "little")
+    if data.startswith(_NPY_VERSION_1) and (header := _USUAL_HEADER.fullmatch(data, 10, start)):
+        fortran_order, dtype = _npy_layout(header[1])
+        shape = list(map(int, header[2].replace(b",", b" ").split()))
         count = math.prod(shape)
         if not dtype.hasobject and 0 < count * dtype.itemsize <= len(data) - start:
-            return np.frombuffer(data, dtype, count, start).copy().reshape(shape, order="F" if fortran_order else "C")
+            return np.ndarray(shape, dtype, data, start, order="F" if fortran_order else "C").copy("A")
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
@@ -80,10 +83,11 @@ def tenbin_loads(data: bytes) -> list[NDArray[Any]]:
 
 
 @functools.lru_cache(1024)
-def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, Any]:
+def _npy_layout(up_to_shape: bytes) -> tuple[bool, Any]:
     from numpy.lib.format import read_array_header_1_0
 
-    return read_array_header_1_0(io.BytesIO(header))
+    header = up_to_shape + b"()}"
+    return read_array_header_1_0(io.BytesIO(len(header).to_bytes(2, "little") + header))[1:]
 
 
 def _plain_array(value: Any) -> NDArray[Any]:

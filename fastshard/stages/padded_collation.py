@@ -35,12 +35,9 @@ def _stacked(arrays: Sequence[Any], pad: float) -> tuple[Any, Any]:
     else:
         batch = arena.empty_array(shape, np.result_type(*kinds))
     _check_fits(pad, batch)
-    for row, array in zip(batch, arrays):
-        place = [slice(size) for size in array.shape]
-        row[tuple(place)] = array
-        for axis, size in enumerate(array.shape):
-            if size < shape[axis + 1]:
-                row[(*place[:axis], slice(size, None))] = pad
+    batch[...] = pad
+    for row, array in enumerate(arrays):
+        batch[(row, *map(slice, array.shape))] = array
     return batch, lengths
 
 
