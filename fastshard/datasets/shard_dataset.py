@@ -14,21 +14,22 @@ from typing import Any, SupportsIndex, TypeVar
 import numpy as np
 from torch.utils.data import Dataset
 
+from fastshard.datasets.lost import Lost
 from fastshard.errors import add_note, redacted
 from fastshard.shards._samples import SampleReader
+from fastshard.shards.attempts import Attempt, read_by_range, read_each
 from fastshard.shards.catalog import Integers, build_catalog
 from fastshard.shards.fetch import OpenShards
 from fastshard.shards.fingerprint import fingerprint_as_read
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.no_match import no_match
-from fastshard.shards.remote import read_indexed
-from fastshard.shards.scan import REMOTE
+from fastshard.shards.scan import REMOTE, STAMP
 from fastshard.shards.threads import REMOTE_THREADS, in_threads
 from fastshard.stages.fields import describe_sample
 from fastshard.stages.fluent import FluidInterface
-from fastshard.stages.handlers import Deferred, reraise_exception
+from fastshard.stages.handlers import Deferred, Handler, reraise_exception
 from fastshard.stages.images import Fusion
-from fastshard.stages.reading import Sample
+from fastshard.stages.several import WrongResults
 from fastshard.stages.stage import SampleStage, name_of
 from fastshard.stages.subsets import Subset
 from fastshard.stages.trace import Trace, current_trace, must_fuse_itself
@@ -58,10 +59,12 @@ class ShardDataset(Dataset[Any], FluidInterface):
     """The samples of uncompressed shards, local or indexed, by position or by key, for any sampler.
 
     Positions follow the order of an unshuffled `WebDataset`. It takes the stages that turn one sample into one sample,
-    without a handler. A damaged shard raises when the dataset is built.
+    and `subset`. Only our `DataLoader` can leave out a sample, for a handler or for a `map` that returns None.
 
     Args:
         urls: The shards, named as for `WebDataset`.
+        handler: Decides about a missing or damaged shard when the dataset is built, and later about a sample that
+            cannot be read. The default raises.
         select_files: Takes a member's name, after `rename_files`, and says whether to read it.
         rename_files: Takes a member's name and returns the name to group it by.
         require_end: False accepts shards that lack tar's end marker or have an unusual run of zeros.
@@ -77,6 +80,7 @@ class ShardDataset(Dataset[Any], FluidInterface):
         self,
         urls: Urls,
         *,
+        handler: Handler = reraise_exception,
         select_files: Callable[[str], bool] | None = None,
         rename_files: Callable[[str], str] | None = None,
         require_end: bool = True,
@@ -86,11 +90,11 @@ class ShardDataset(Dataset[Any], FluidInterface):
         self.urls = list(expand_urls(urls, storage_options))
         self.stages: list[SampleStage] = []
         self._options = ReadOptions(select_files, rename_files, require_end, Store(storage_options))
-        self._empty_check, self._local = empty_check, _PerThread()
+        self._handler, self._empty_check, self._local = handler, empty_check, _PerThread()
         self._index()
 
     def _index(self) -> None:
-        self._catalog = build_catalog(self.urls, self._options)
+        self._catalog = build_catalog(self.urls, self._options, self._handler)
         if self._empty_check and not len(self._catalog):
             if self._options.subsets:
                 raise ValueError(no_match(self.urls, self._options))
@@ -111,12 +115,7 @@ class ShardDataset(Dataset[Any], FluidInterface):
             if not isinstance(stage, SampleStage):
                 raise TypeError(
                     f"{name_of(stage)} works on a stream, but {_ONE_EACH}. Shuffle and batch with the DataLoader, "
-                    "select with torch.utils.data.Subset, or use WebDataset."
-                )
-            if stage.handler is not reraise_exception:
-                raise ValueError(
-                    f"handler={name_of(stage.handler)} could skip samples, but {_ONE_EACH}. Leave it out, "
-                    "catch the error in a map() that returns a substitute, or use WebDataset."
+                    "select with subset(), or use WebDataset."
                 )
         result = copy.copy(self)
         result.stages, result._local = [*self.stages, *stages], _PerThread()
@@ -169,7 +168,9 @@ class ShardDataset(Dataset[Any], FluidInterface):
 
     def _matches(self, key: str) -> list[int]:
         candidates = self._catalog.candidates(key)
-        return [int(place) for place, sample in zip(candidates, self._read(candidates)) if sample["__key__"] == key]
+        found = zip(candidates.tolist(), self._read(candidates))
+        # One that cannot be read raises when it is fetched.
+        return [place for place, read in found if isinstance(read, Exception) or read["__key__"] == key]
 
     def _positions(self, indices: Iterable[Index]) -> Integers:
         count, positions = len(self._catalog), []
@@ -185,41 +186,56 @@ class ShardDataset(Dataset[Any], FluidInterface):
             positions.append(position % count)
         return np.array(positions, np.int64)
 
-    def _read(self, positions: Integers) -> list[Sample]:
+    def _read(self, positions: Integers) -> list[Attempt]:
         references = self._catalog.references(positions)
         if not self._catalog.has_remote:
             return self._read_local(references)
         return list(in_threads(self._read_anywhere, references, REMOTE_THREADS))
 
-    def _read_anywhere(self, reference: Integers) -> Sample:
-        shard, offset, length, stamp, _, checksum = reference.tolist()
-        if stamp != REMOTE:
+    def _read_anywhere(self, reference: Integers) -> Attempt:
+        if reference[STAMP] != REMOTE:
             return self._read_local(reference)[0]
-        return read_indexed(self.urls[shard], offset, length, checksum, self._options)
+        return read_by_range(self.urls, self._options, reference)
 
-    def _read_local(self, references: Integers) -> list[Sample]:
+    def _read_local(self, references: Integers) -> list[Attempt]:
         if self._local.reading is None:
             shards = OpenShards(self.urls, self._options)
             self._local.reading = shards, SampleReader(shards, Trace(), None, read_ahead=False)
         shards, reader = self._local.reading
-        reader.start(references.tobytes())
         try:
-            return list(reader)
+            return read_each(reader, references.tobytes())
         finally:
             shards.close()
 
-    def _get(self, indices: Iterable[Index]) -> list[Any]:
+    def attempts(self, indices: Iterable[Index]) -> list[Any]:
+        """The samples, with a `Lost` for each that a loader may leave out."""
         local, fuse = self._local, current_trace().enclosure.fuse
         if fuse not in local.steps:
             stages = Fusion(self.stages).rewritten() if fuse else self.stages
             pairs = zip(self.stages, stages)
             local.steps[fuse] = [(written, stage.function()) for written, stage in pairs if stage is not None]
         with local.fusing if self.stages and must_fuse_itself() else contextlib.nullcontext():
-            return [_through(local.steps[fuse], sample) for sample in self._read(self._positions(indices))]
+            return [
+                _lost(read, self._handler) if isinstance(read, Exception) else _through(local.steps[fuse], read)
+                for read in self._read(self._positions(indices))
+            ]
+
+    def _get(self, indices: Iterable[Index]) -> list[Any]:
+        samples = self.attempts(indices)
+        for sample in samples:
+            if type(sample) is Lost:
+                raise sample.carried()
+        return samples
 
     def describe(self) -> list[str]:
         """Lines for the loader's `explain`."""
         return [repr(self), f"    {len(self):,} samples, read by position", *map(repr, self.stages)]
+
+
+def _lost(error: Exception, handler: Handler) -> Lost:
+    if handler is reraise_exception or isinstance(error, WrongResults):
+        raise error
+    return Lost(error, handler)
 
 
 def _through(steps: Steps, sample: Any) -> Any:
@@ -227,12 +243,9 @@ def _through(steps: Steps, sample: Any) -> Any:
     try:
         for stage, apply in steps:
             if (sample := apply(sample)) is None:
-                raise ValueError(
-                    f"{stage!r} returned None, which would drop {describe_sample(origin)}, but {_ONE_EACH}. "
-                    "Return a substitute, select with torch.utils.data.Subset, or use WebDataset."
-                )
+                return Lost(ValueError(f"{stage!r} returned None, which would drop {describe_sample(origin)}."), None)
         return sample
     except Exception as raised:
-        error = raised.error if isinstance(raised, Deferred) else raised
+        error, handler = (raised.error, raised.handler) if isinstance(raised, Deferred) else (raised, stage.handler)
     add_note(error, f"It was raised on {describe_sample(origin)}.")
-    raise error
+    return _lost(error, handler)

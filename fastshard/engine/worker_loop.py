@@ -36,7 +36,7 @@ def serve(link: Link, start: Callable[[Any, Post], Runner], file: ShelfFile | No
             for address in command.freed:
                 shelf.free(address)
         report = runner.run(command.task, link.packer.add)
-        labels = [(pickle.dumps(key, 5) if type(key) is list else [key], count) for key, count in report.labels]
+        labels = [(pickle.dumps(key, 5) if isinstance(key, list) else [key], count) for key, count in report.labels]
         error, last_loss = (error and link.failure(error) for error in (report.error, report.last_loss))
         link.reply((labels, report.counts, error, report.ended, report.parcels, last_loss, report.state))
 

@@ -14,7 +14,10 @@ from fastshard.engine.executors import Executor, Ticket, name_sample
 from fastshard.engine.messages import Delivery
 from fastshard.engine.seeding import OwnGenerators, reseed
 from fastshard.errors import stray_stop
+from fastshard.loader.mapstyle import MapFetcher
+from fastshard.loader.progress import Altered
 from fastshard.loader.runners import Seeded
+from fastshard.loader.skipping import Stopped
 from fastshard.plan.cursor import Mark
 from fastshard.stages.trace import Fetching, Trace
 
@@ -77,6 +80,8 @@ class Dispatcher:
             if report.counts is not None:
                 self._count(*report.counts)
             if report.ended:
+                if ticket.task is not None:  # a sampler's epoch ends for all workers
+                    awaited.clear()
                 continue
             self._give(ticket.worker)
             if report.error is not None:
@@ -106,8 +111,11 @@ class Dispatcher:
 class SampledHere:
     """A map-style dataset without workers, by the shortest way."""
 
-    def __init__(self, fetch: Callable[[Any], Any], trace: Trace, indices: Iterator[Any], batching: bool) -> None:
-        self._load, self._trace, self._indices, self._batching = fetch, trace, indices, batching
+    def __init__(
+        self, fetcher: MapFetcher, trace: Trace, indices: Iterator[Any], batching: bool, count: Callable[..., None]
+    ) -> None:
+        self._load, self._trace, self._indices, self._batching = fetcher.fetch, trace, indices, batching
+        self._count = count
         self._fetching: Fetching | None = Fetching(trace)
 
     def _fetch(self, index: Any) -> Any:
@@ -117,6 +125,11 @@ class SampledHere:
             self._fetching = None
         with fetching:
             return self._load(index)
+
+    def _count_losses(self) -> None:
+        self._trace.key = None
+        if (counts := self._trace.take_counts()) is not None:
+            self._count(*counts)
 
     def __iter__(self) -> SampledHere:
         return self
@@ -132,7 +145,14 @@ class SampledHere:
                 item = self._fetch(index)
         except StopIteration as error:
             raise stray_stop() from error
+        except Stopped:
+            self._count_losses()
+            self._indices = iter(())
+            raise StopIteration from None
         except Exception as error:
             name_sample(error, self._trace)
             raise
+        if type(keys := self._trace.key) is Altered:
+            self._count_losses()
+            return Delivery(item, keys, len(keys))
         return _labelled(item, index, self._batching)

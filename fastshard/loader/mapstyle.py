@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, RandomSampler, SequentialSampler, Subset, TensorDataset
 
+from fastshard.datasets.lost import Lost, lost_in
 from fastshard.datasets.shard_dataset import ShardDataset
 from fastshard.errors import add_note
+from fastshard.loader.skipping import Skipper, attempt
+from fastshard.loader.work import Work
 from fastshard.pool import arena
-from fastshard.pool.collate import default_collate
+from fastshard.pool.collate import default_collate, faster
 from fastshard.stages.trace import Trace
 
 Fetch = Callable[[Any], Any]
@@ -93,31 +96,60 @@ def _gatherer(dataset: Any) -> Callable[[np.ndarray], list[torch.Tensor]] | None
     return gather
 
 
-class MapFetcher:
-    """`fetch(index)` gives what torch's fetcher would."""
+def _attempter(dataset: Any) -> Callable[[Any], list[Any]] | None:
+    """Takes a batch with its losses out of a `ShardDataset`, also under `Subset`s, so that nothing is loaded twice."""
+    if _loads_as(dataset, Subset) and (inner := _attempter(dataset.dataset)) is not None:
+        return lambda indices: inner([dataset.indices[index] for index in indices])
+    return dataset.attempts if _loads_as(dataset, ShardDataset) else None
 
-    def __init__(self, dataset: Any, batching: bool, collate: Callable[[Any], Any], trace: Trace) -> None:
-        self._dataset, self._collate, self._trace = dataset, collate, trace
-        self._gather = _gatherer(dataset) if batching and collate is default_collate else None
+
+class MapFetcher:
+    """`fetch(index)` gives what torch's fetcher would. If samples were skipped, the trace's key is then `Altered`."""
+
+    def __init__(self, work: Work, trace: Trace) -> None:
+        self._dataset, self._collate, self._trace = work.dataset, faster(work.collate_fn), trace
+        self._skipper = Skipper(work.dataset, work.filling, trace)
+        self._attempts = _attempter(work.dataset)
+        self._gather = _gatherer(work.dataset) if work.batching and self._collate is default_collate else None
         self.gathers = self._gather is not None
-        self.fetch: Fetch = self._gathered if self.gathers else self._batch if batching else self._single
+        self.fetch: Fetch = self._gathered if self.gathers else self._batch if work.batching else self._single
 
     def _single(self, index: Any) -> Any:
         self._trace.key = index
-        return self._collate(self._dataset[index])
+        if type(sample := attempt(self._dataset, index)) is Lost:
+            (sample,), self._trace.key = self._skipper.mended([index], [sample])
+        else:
+            self._skipper.recent = (index,)
+        return self._collate(sample)
 
     def _batch(self, indices: Any) -> Any:
         dataset, trace = self._dataset, self._trace
-        if getattr(dataset, "__getitems__", None) and not self._is_plain_subset():
-            trace.key = indices
-            samples = dataset.__getitems__(indices)
-        else:
+        trace.key, samples, is_whole = indices, [], True
+        if self._attempts is not None:
+            samples = self._attempts(indices)
+            is_whole = Lost not in map(type, samples)
+        elif getattr(dataset, "__getitems__", None) and not self._is_plain_subset():
             try:
-                samples = [dataset[trace.key] for trace.key in indices]
+                samples = dataset.__getitems__(indices)
             except Exception as error:
-                _name_file(error, dataset, trace.key)
-                raise
-        trace.key = indices
+                if lost_in(error) is None:
+                    raise
+                samples = [attempt(dataset, trace.key) for trace.key in indices]
+                is_whole = Lost not in map(type, samples)
+        else:
+            for trace.key in indices:
+                try:
+                    samples.append(dataset[trace.key])
+                except Exception as error:
+                    if (lost := lost_in(error)) is None:
+                        _name_file(error, dataset, trace.key)
+                        raise
+                    samples.append(lost)
+                    is_whole = False
+        if is_whole:
+            trace.key = self._skipper.recent = indices
+        else:
+            samples, trace.key = self._skipper.mended(indices, samples)
         return self._collate(samples)
 
     def _is_plain_subset(self) -> bool:

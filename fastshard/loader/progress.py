@@ -23,6 +23,13 @@ from fastshard.ranks.board import digest
 from fastshard.ranks.rank_check import SLACK
 
 
+class Altered(list[Any]):
+    """The indices of a batch that lost samples. A resume checks the sampler by those that it had `sampled`."""
+
+    def __init__(self, sampled: Any) -> None:
+        self.sampled = unpack_keys(sampled)
+
+
 def unpack_keys(keys: Any) -> list[Any]:
     if type(keys) is PackedKeys:
         return pickle.loads(keys)
@@ -31,7 +38,8 @@ def unpack_keys(keys: Any) -> list[Any]:
 
 def digest_keys(keys: Any) -> str | None:
     """None for keys that another process could not be expected to spell the same."""
-    keys = unpack_keys(keys)
+    keys = pickle.loads(keys) if type(keys) is PackedKeys else keys
+    keys = keys.sampled if type(keys) is Altered else unpack_keys(keys)
     return digest(keys) if keys and all(type(key) in (int, str) for key in keys) else None
 
 

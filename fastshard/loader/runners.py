@@ -20,6 +20,8 @@ from fastshard.engine.tasks import TaskRunner
 from fastshard.engine.whole import Evening, run_whole
 from fastshard.engine.worker_loop import Post
 from fastshard.loader.mapstyle import MapFetcher
+from fastshard.loader.progress import Altered
+from fastshard.loader.skipping import Stopped
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.order import Epoch
@@ -50,7 +52,7 @@ class Seeded(NamedTuple):
 class SampledRunner:
     def __init__(self, work: Work) -> None:
         self.trace = current_trace()
-        self._fetch = MapFetcher(work.dataset, work.batching, faster(work.collate_fn), self.trace).fetch
+        self._fetch = MapFetcher(work, self.trace).fetch
 
     def run(self, task: Any, emit: Emit) -> Report:
         if type(task) is Seeded:
@@ -58,8 +60,13 @@ class SampledRunner:
             task = task.indices
         try:
             emit(functools.partial(self._fetch, task))
+        except Stopped:
+            return Report(counts=self.trace.take_counts(), ended=True)
         except Exception as error:
             return Report(error=error)
+        if type(keys := self.trace.key) is Altered:
+            self.trace.key = None
+            return Report([(keys, len(keys))], self.trace.take_counts())
         return _DONE
 
 

@@ -23,6 +23,7 @@ from fastshard.loader.places import PlacePoster
 from fastshard.loader.progress import Run, digest_keys
 from fastshard.loader.runners import Begin, Seeded, start_here
 from fastshard.loader.shuffle_buffer import ShuffleBuffer
+from fastshard.loader.skipping import filling_for
 from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
@@ -31,7 +32,6 @@ from fastshard.plan.cursor import Mark, earliest_cut
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.mix_progress import MixProgress
 from fastshard.plan.notes import Notes
-from fastshard.pool.collate import faster
 from fastshard.pool.pool import Pool
 from fastshard.ranks.board import digest, group_board
 from fastshard.ranks.equal_steps import UNCOUNTED, EqualSteps, Steps
@@ -107,6 +107,8 @@ class Starter:
     read_ahead: Callable[[Iterator[Delivery]], Iterator[Delivery]] = iter
 
     def __post_init__(self) -> None:
+        if self.work.kind is Kind.SAMPLED:
+            self.work.filling = filling_for(self.sampler, self.work.batching, self.work.dataset)
         # With a shuffle buffer, samples arrive in plain lists and are collated after it.
         plain = dataclasses.replace(self.work, collate_fn=identity, drop_last=False)
         self.fetching = plain if self.shuffle_buffer else self.work
@@ -164,7 +166,7 @@ class Starter:
 
     def _sampled(self, run: Run, begin: Begin, sampler_iter: Iterator[Any]) -> Started:
         work, sampler, epoch, trace = self.work, self.sampler, run.epoch, Trace(Enclosure(self.work.fuse))
-        fetcher = None if self.pool else MapFetcher(work.dataset, work.batching, faster(work.collate_fn), trace)
+        fetcher = None if self.pool else MapFetcher(work, trace)
         arrays = index_arrays(sampler) if fetcher is not None and fetcher.gathers else None
 
         def start() -> Iterator[Any]:
@@ -181,7 +183,7 @@ class Starter:
             seeds = (mix_seed(epoch.mixed, rank, number) for number in itertools.count(run.position.batches))
             tasks = map(Seeded, seeds, tasks)
         if fetcher is not None:
-            return Started(SampledHere(fetcher.fetch, trace, tasks, work.batching))
+            return Started(SampledHere(fetcher, trace, tasks, work.batching, run.stats.add_losses))
         return self._dispatched(run, self._executor(run, lambda worker: begin), tasks, None)
 
     def _dispatched(self, run: Run, executor: Executor, tasks: Iterator[Any], start: Mark | None) -> Started:

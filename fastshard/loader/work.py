@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, default_convert
 from fastshard.datasets.nested import Counted, nested_in
 from fastshard.datasets.pipeline import iterates_as_built
 from fastshard.errors import stray_stop
+from fastshard.loader.skipping import Filling
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
@@ -38,6 +39,7 @@ class Work:
     fuse: bool
     seed: int | None
     workers: int  # this process counts as one
+    filling: Filling = Filling()  # noqa: RUF009
 
     @functools.cached_property
     def batcher(self) -> Batched | None:

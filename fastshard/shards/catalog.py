@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ def indexed_scan(url: str, options: ReadOptions) -> Scan | None:
     return Scan(table, REMOTE if seeks else COPIED).within(options)
 
 
-def _sound_scan(options: ReadOptions, url: str) -> Scan:
+def _seekable_scan(options: ReadOptions, url: str) -> Scan:
     if is_stream(url):
         if (indexed := indexed_scan(url, options)) is None or indexed.stamp != REMOTE:
             raise ValueError(
@@ -109,12 +109,18 @@ def _sound_scan(options: ReadOptions, url: str) -> Scan:
                 "needs an index ('fastshard index'), adjacent members, no links, and no select_files or rename_files."
             )
         return indexed
-    scan = scan_shard(url, options, keep=True)
-    if scan.first_damage is not None:
-        raise scan.first_damage
-    return scan
+    return scan_shard(url, options, keep=True)
 
 
-def build_catalog(urls: Sequence[str], options: ReadOptions) -> Catalog:
-    """Of shards that can be read by offset."""
-    return catalog_of(scanned_ahead(functools.partial(_sound_scan, options), urls))
+def build_catalog(urls: Sequence[str], options: ReadOptions, handler: Callable[[Exception], bool]) -> Catalog:
+    """Of shards that can be read by offset. `handler` says whether to go on after damage, which is left out."""
+
+    def sound_scans() -> Iterator[Scan]:
+        for scan in scanned_ahead(functools.partial(_seekable_scan, options), urls):
+            go_on = scan.first_damage is None or handler(scan.first_damage)
+            if not go_on:
+                yield Scan(scan.table[: scan.damaged_rows[0]], scan.stamp)
+                return
+            yield Scan(np.delete(scan.table, scan.damaged_rows, 0), scan.stamp) if scan.damaged else scan
+
+    return catalog_of(sound_scans())

@@ -6,6 +6,7 @@ partner is searched through a small table of its own, so parallel shards never n
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -16,11 +17,10 @@ import numpy as np
 from fastshard.errors import ShardError, redacted
 from fastshard.shards._keys import ShardKeys, located, merge
 from fastshard.shards._samples import SampleReader
-from fastshard.shards.catalog import Integers
+from fastshard.shards.attempts import Attempt, read_by_range, read_each
 from fastshard.shards.fetch import MAX_OPEN, OpenShards
 from fastshard.shards.indexfile import KEY_HASH
 from fastshard.shards.partners import Partners
-from fastshard.shards.remote import read_indexed
 from fastshard.shards.scan import REFERENCE_COLUMNS, REMOTE, SHARD, STAMP
 from fastshard.shards.seekable import SeekableShards
 from fastshard.shards.threads import REMOTE_THREADS, in_threads
@@ -89,30 +89,19 @@ class Joiner:
         ranged = (references[:, STAMP] == REMOTE) & (catalog.has_remote and not self._shards.copies_fit)
         merge(samples, places[~ranged].tolist(), self._read(references[~ranged].tobytes()), results)
         if ranged.any():
-            fetched = in_threads(self._read_range, references[ranged], REMOTE_THREADS)
+            read = functools.partial(read_by_range, self._shards.urls, self._shards.options)
+            fetched = in_threads(read, references[ranged], REMOTE_THREADS)
             merge(samples, places[ranged].tolist(), list(fetched), results)
 
-    def _read(self, references: bytes) -> list[Sample | Exception]:
+    def _read(self, references: bytes) -> list[Attempt]:
         shards: Sequence[int] = memoryview(references).cast("q")[SHARD::REFERENCE_COLUMNS]
         self._shards.fetch_ahead(set(shards))
         self._open.next_chunk(self._shards.damage)
-        self._reader.start(references)
-        found: list[Sample | Exception] = []
-        while len(found) < len(shards):
-            try:
-                found += self._reader
-            except Exception as error:
-                if isinstance(error, ShardError):
-                    self._shards.discard(shards[len(found)])
-                found.append(error)
+        found = read_each(self._reader, references)
+        if set(map(type, found)) != {dict}:
+            for shard in {shard for shard, attempt in zip(shards, found) if isinstance(attempt, ShardError)}:
+                self._shards.discard(shard)
         return found
-
-    def _read_range(self, reference: Integers) -> Sample | Exception:
-        shard, offset, length, _, _, checksum = reference.tolist()
-        try:
-            return read_indexed(self._shards.urls[shard], offset, length, checksum, self._shards.options)
-        except Exception as error:
-            return error
 
     def _fault(self, key: str, url: Any, is_repeated: bool) -> Exception:
         shards, partner = self._shards, self._partners.of(url)

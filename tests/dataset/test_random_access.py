@@ -86,13 +86,11 @@ def test_damage_raises(tmp_path):
     assert list(ShardDataset([], empty_check=False)) == []
 
 
-def test_nothing_may_drop_a_sample(shards):
+def test_only_a_loader_may_drop_a_sample(shards):
     dataset = ShardDataset(shards)
     for stage, argument in (("shuffle", 9), ("select", bool), ("batched", 2), ("compose", iter)):
         with pytest.raises(TypeError, match="works on a stream"):
             getattr(dataset, stage)(argument)
-    with pytest.raises(ValueError, match="could skip"):
-        dataset.decode(handler=fastshard.warn_and_continue)
     with pytest.raises(ValueError, match="would drop sample '000003'"):
         dataset.map(lambda sample: None)[3]
     with pytest.raises(IndexError):
