@@ -3,7 +3,7 @@
 # The inverse DCT takes a group of blocks that lie side by side, one in each 128 bits of eight vectors. An int32 lane
 # holds a pair of int16, and `place_in_block` says where each coefficient goes so that no shuffle is needed first.
 
-from libc.stdint cimport uint8_t, uint16_t
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 
 from fastshard.vision._simd cimport LANES, ints, pack_pixels, splat
@@ -30,8 +30,10 @@ cdef extern from *:
     }
     #if LANES == 16
     #define load_bytes(from) ((ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(from))))
+    #define load_words(from) ((ints)_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i *)(from))))
     #else
     #define load_bytes(from) ((ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(from))))
+    #define load_words(from) ((ints)_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)(from))))
     #endif
     #else
     static inline ints dot(ints pairs, int a, int b) {
@@ -46,6 +48,8 @@ cdef extern from *:
     }
     static inline ints pack_bytes(ints a, ints b, ints c, ints d) { return pack_pixels(a, b, c) | saturate(d) << 24; }
     #define load_bytes(from) __builtin_convertvector(*(const octets *)(from), ints)
+    typedef uint8_t octet_pairs __attribute__((vector_size(2 * LANES), aligned(1)));
+    #define load_words(from) ((ints)__builtin_convertvector(*(const octet_pairs *)(from), words))
     #endif
     static inline int32_t all_bits(ints v) {
         int32_t bits = 0;
@@ -67,7 +71,9 @@ cdef extern from *:
     ints zip_64(ints a, ints b, int half) noexcept nogil
     # From the left and right halves of four rows of each block, two rows of the whole group.
     ints two_rows(ints left, ints right, int half) noexcept nogil
+    # Widen bytes to int32, and to int16.
     ints load_bytes(const uint8_t* source) noexcept nogil
+    ints load_words(const uint8_t* source) noexcept nogil
     int all_bits(ints vector) noexcept nogil
 
 
@@ -136,16 +142,23 @@ cdef inline bint overflowed(ints evidence) noexcept nogil:
     return (<unsigned int>all_bits(evidence) & 0x80008000u) != 0
 
 
+cdef inline ints column_sums(const uint8_t* near, const uint8_t* far) noexcept nogil:
+    return multiply_words(load_words(near), splat(0x30003)) + load_words(far)
+
+
 cdef inline void upsample(const uint8_t* near, const uint8_t* far, Py_ssize_t count, bint vertically,
-                          uint16_t* sums, uint16_t* doubled) noexcept nogil:
-    """Interpolates two bytes for each of `count` chroma samples, and reads one sample to each side of those."""
-    cdef uint16_t before = 8 if vertically else 4, after = 7 if vertically else 8, centre
+                          ints* doubled) noexcept nogil:
+    """Interpolates two bytes for each of `count` chroma samples, in whole vectors, from one more to each side."""
+    cdef ints before = splat(0x80008 if vertically else 0x40004), after = splat(0x70007 if vertically else 0x80008)
+    cdef ints centre, even, odd
     cdef Py_ssize_t x
-    for x in range(count + 2):
-        sums[x] = 3 * near[x - 1] + far[x - 1]
-    for x in range(count):
-        centre = 3 * sums[x + 1]
-        doubled[x] = <uint16_t>(centre + sums[x] + before) >> 4 | (<uint16_t>(centre + sums[x + 2] + after) >> 4) << 8
+    # No sum exceeds 12 bits, so none carries into the other half of its lane.
+    for x in range((count + 2 * LANES - 1) // (2 * LANES)):
+        centre = multiply_words(column_sums(near, far), splat(0x30003))
+        even, odd = centre + column_sums(near - 1, far - 1) + before, centre + column_sums(near + 1, far + 1) + after
+        doubled[x] = (even & 0x0FF00FF0) >> 4 | (odd & 0x0FF00FF0) << 4
+        near += 2 * LANES
+        far += 2 * LANES
 
 
 cdef inline ints to_rgb(const uint8_t* luma, const uint8_t* blue, const uint8_t* red) noexcept nogil:
@@ -162,7 +175,9 @@ cdef inline void convert(const uint8_t* luma, const uint8_t* blue, const uint8_t
     cdef ints last
     for x in range(whole):
         (<ints*>pixels)[x] = to_rgb(luma + x * LANES, blue + x * LANES, red + x * LANES)
-    x = whole * LANES
-    if x < count:
-        last = to_rgb(luma + x, blue + x, red + x)
-        memcpy(pixels + 4 * x, &last, 4 * (count - x))
+    if whole:
+        x = count - LANES
+        (<ints*>(pixels + 4 * x))[0] = to_rgb(luma + x, blue + x, red + x)
+    else:
+        last = to_rgb(luma, blue, red)
+        memcpy(pixels, &last, 4 * count)

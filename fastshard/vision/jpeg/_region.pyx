@@ -108,17 +108,19 @@ cdef inline bint careful_step(Workspace* work, int stream, Scan scan) noexcept n
     return cursor.place < work.streams[stream].stop
 
 
-cdef void fill_zigzag(uint16_t* targets) noexcept nogil:
+cdef void fill_places(uint16_t* zigzag, uint16_t* by_rows) noexcept nogil:
+    """Where the transform wants each coefficient, in the order of the data and in that of a quantisation table."""
     cdef int diagonal, i, row, k = 0
     for diagonal in range(15):
         for i in range(max(diagonal - 7, 0), min(diagonal, 7) + 1):
             row = i if diagonal % 2 else diagonal - i
-            targets[k] = place_in_block(row, diagonal - row)
+            zigzag[k] = by_rows[8 * row + diagonal - row] = place_in_block(row, diagonal - row)
             k += 1
 
 
 cdef uint16_t ZIGZAG[64]
-fill_zigzag(ZIGZAG)
+cdef uint16_t BY_ROWS[64]
+fill_places(ZIGZAG, BY_ROWS)
 
 
 @cython.final
@@ -131,7 +133,7 @@ cdef class Region(RowReader):
     cdef void* memory
     cdef Workspace* work
     cdef uint32_t* starts  # of each span, in bits
-    cdef uint16_t* scratch  # three rows, for chroma
+    cdef uint8_t* scratch  # two rows, for chroma
     cdef Plane planes[3]
     cdef Py_ssize_t y, left, right
     # The spans to decode, with the last ones included, and the next to be handed to a stream.
@@ -180,7 +182,7 @@ cdef class Region(RowReader):
             plane.first_group, plane.last_group = left // group_pixels, (right - 1) // group_pixels
             first_block += self.scan.span_mcus * plane.across * plane.down
             size += RING * 8 * plane.down * plane.stride
-        cdef size_t fixed = sizeof(Workspace) + -sizeof(Workspace) % EDGE, scratch = 3 * (width + EDGE)
+        cdef size_t fixed = sizeof(Workspace) + -sizeof(Workspace) % EDGE, scratch = 2 * (width + EDGE)
         self.memory = malloc(fixed + 2 * EDGE + size + scratch + 4 * (self.scan.spans + 1))
         if self.memory == NULL:
             raise MemoryError()
@@ -189,7 +191,7 @@ cdef class Region(RowReader):
         for c in range(self.scan.components):
             self.planes[c].samples = free_space
             free_space += RING * 8 * self.planes[c].down * self.planes[c].stride
-        self.scratch, self.starts = <uint16_t*>free_space, <uint32_t*>(free_space + scratch)
+        self.scratch, self.starts = free_space, <uint32_t*>(free_space + scratch)
         if self.scan.components == 1:
             memset(self.scratch, 128, scratch)
         return 0
@@ -204,7 +206,11 @@ cdef class Region(RowReader):
         return position == self.scan.bits
 
     cdef void lay_out_span(self) noexcept nogil:
-        cdef int place = 0, mcu, b, c, k, block, inside, first, table
+        cdef int place = 0, mcu, b, c, block, inside, first, table
+        cdef Py_ssize_t k
+        cdef uint32_t* tables
+        cdef uint16_t* targets
+        cdef uint16_t quantizer
         cdef Plane* plane
         cdef Workspace* work = self.work
         for mcu in range(self.scan.span_mcus):
@@ -215,13 +221,17 @@ cdef class Region(RowReader):
                 block += inside % plane.across
                 first, table = block // GROUP * GROUP * 64 + block % GROUP * 8, self.scan.blocks[b].ac << LOOKUP_BITS
                 work.tables[place] = self.scan.blocks[b].dc << LOOKUP_BITS
+                tables, targets = work.tables + place + 1, work.targets + place + 1
                 for k in range(64):
-                    work.tables[place + 1 + k], work.targets[place + 1 + k] = table, first + ZIGZAG[k]
+                    tables[k] = table
+                for k in range(64):
+                    targets[k] = first + ZIGZAG[k]
                 place += 64
         for c in range(self.scan.components):
             for k in range(64):
+                targets, quantizer = work.quantizers[c] + BY_ROWS[k], self.scan.quantizers[c][k]
                 for block in range(GROUP):
-                    self.work.quantizers[c][place_in_block(k // 8, k % 8) + 8 * block] = self.scan.quantizers[c][k]
+                    targets[8 * block] = quantizer
 
     cdef void start_span(self, int number) noexcept nogil:
         cdef Stream* stream = self.work.streams + number
@@ -321,7 +331,7 @@ cdef class Region(RowReader):
         """The current row at full resolution, from the rectangle's left edge."""
         cdef Py_ssize_t origin = self.first_column * SPAN_PIXELS, row = self.y, other = self.y
         if self.scan.components == 1:
-            return <const uint8_t*>self.scratch
+            return self.scratch
         if self.scan.across == 1:
             return self.samples_at(component, row) + self.left - origin
         if self.scan.down == 2:
@@ -335,9 +345,9 @@ cdef class Region(RowReader):
         if (self.right - 1) // 2 == (self.scan.width - 1) // 2:
             near[last + 1], far[last + 1] = near[last], far[last]
         cdef Py_ssize_t width = (self.last_column + 1) * SPAN_PIXELS - origin
-        cdef uint16_t* doubled = self.scratch + component * (width + EDGE) // 2
-        upsample(near + first, far + first, last + 1 - first, self.scan.down == 2, self.scratch, doubled)
-        return <const uint8_t*>doubled + self.left % 2
+        cdef uint8_t* doubled = self.scratch + (component - 1) * (width + EDGE)
+        upsample(near + first, far + first, last + 1 - first, self.scan.down == 2, <ints*>doubled)
+        return doubled + self.left % 2
 
     cdef Py_ssize_t read(self, char* rows, Py_ssize_t count, Py_ssize_t row_bytes) noexcept nogil:
         cdef Py_ssize_t done, left = self.left - self.first_column * SPAN_PIXELS
