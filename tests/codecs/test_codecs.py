@@ -154,6 +154,9 @@ def test_a_value_that_does_not_fit_its_extension_is_refused(field, value, messag
     [
         ("cls", b"\xef\xbb\xbf7\r\n", 7),
         ("cls", b" 007\n", 7),
+        ("cls", b"-1", -1),
+        ("cls", b"999999999", 999_999_999),
+        ("cls", b"9" * 30, 10**30 - 1),
         ("json", b'\xef\xbb\xbf{"a": 1}\r\n', {"a": 1}),
         ("json", '["é"]'.encode("utf-16"), ["é"]),
         ("json", b"null\n", None),
@@ -176,6 +179,7 @@ def test_fields_read_as_people_save_them(field, data, value):
     [
         ("txt", "é".encode("cp1252"), "save the text as UTF-8"),
         ("json", '"é"'.encode("cp1252"), "save the text as UTF-8"),
+        ("cls", b"", "one integer"),
         ("cls", b"cat", "one integer.*b'cat'"),
         ("json", b"{", "line 1 column 2"),
         ("cls", 3, "partial=True"),
