@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 PARTS = ("read", "decode", "transport")
 BATCH_SIZE = 64
 CLOSE = 0.9  # a rate within this share of the best is as good, given the noise of short trials
+SMALL_SAMPLE = 16 << 10
 Row = dict[str, Any]
 
 
@@ -173,7 +174,6 @@ def _scales_too_well(rows: list[Row]) -> bool:
 
 
 def _advice(job: Job, bottleneck: str, chosen: Row, rows: list[Row], cores: int, sample_bytes: float) -> Iterator[str]:
-    from fastshard.shards.scan import SMALL_SAMPLE
     from fastshard.storage.streams import is_remote, is_stream
 
     workers, rate = chosen["workers"], chosen["whole"]

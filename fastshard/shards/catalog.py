@@ -109,7 +109,7 @@ def _seekable_scan(options: ReadOptions, url: str) -> Scan:
                 "needs an index ('fastshard index'), adjacent members, no links, and no select_files or rename_files."
             )
         return indexed
-    return scan_shard(url, options, keep=True)
+    return scan_shard(url, options)
 
 
 def build_catalog(urls: Sequence[str], options: ReadOptions, handler: Callable[[Exception], bool]) -> Catalog:

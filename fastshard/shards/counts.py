@@ -150,7 +150,7 @@ def _indexed_and_kept(options: ReadOptions, url: str) -> int:
 
 def _scanned(options: ReadOptions, url: str) -> int:
     if not is_stream(url):
-        return len(scan_shard(url, options, keep=True).rows)
+        return len(scan_shard(url, options).rows)
     count = 0
     for item in open_samples(url, options, ahead=MAX_AHEAD // SCAN_THREADS):
         # Damage counts as a row on every rank, but an outage would give this rank other counts than the rest.

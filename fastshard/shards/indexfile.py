@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-import zlib
 from typing import IO, NamedTuple
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
@@ -50,8 +50,8 @@ class Header(NamedTuple):
 
 def pack_index(header: Header, table: NDArray[np.int64]) -> bytes:
     body = np.ascontiguousarray(table, "<i8").reshape(-1).data
-    fields = _FIELDS.pack(_MAGIC, VERSION, *header._replace(table_crc=zlib.crc32(body)))
-    return b"".join([fields, _CRC.pack(zlib.crc32(fields)), body])
+    fields = _FIELDS.pack(_MAGIC, VERSION, *header._replace(table_crc=crc32(body)))
+    return b"".join([fields, _CRC.pack(crc32(fields)), body])
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -69,7 +69,7 @@ def parse_header(data: bytes) -> Header:
         raise BadIndex(f"has version {version}, but this fastshard reads version {VERSION}")
     header = Header(*values)
     if (
-        _CRC.unpack_from(data, _FIELDS.size)[0] != zlib.crc32(data[: _FIELDS.size])
+        _CRC.unpack_from(data, _FIELDS.size)[0] != crc32(data[: _FIELDS.size])
         or header.columns not in (CHECKSUM, CHECKSUM + 1)
         or not all(0 <= place <= header.shard_size for place in (header.first, header.last, header.end))
         or not 0 <= header.samples <= _MAX_SAMPLES
@@ -82,7 +82,7 @@ def read_table(file: IO[bytes], header: Header) -> NDArray[np.int64]:
     """The rows, each known to lie inside the shard."""
     file.seek(HEADER_SIZE)
     body = file.read()
-    if len(body) != 8 * header.samples * header.columns or zlib.crc32(body) != header.table_crc:
+    if len(body) != 8 * header.samples * header.columns or crc32(body) != header.table_crc:
         raise BadIndex("is damaged")
     table = np.frombuffer(body, "<i8").astype(np.int64, copy=False).reshape(-1, header.columns)
     offsets, lengths = table[:, INDEX_OFFSET], table[:, INDEX_LENGTH]

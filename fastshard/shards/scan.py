@@ -25,8 +25,6 @@ NO_CHECKSUM = -1
 REMOTE, COPIED = -1, -3
 REFERENCE_COLUMNS = 6
 SHARD, OFFSET, LENGTH, STAMP, REPEATED = range(5)  # of a reference; its checksum is last
-# Samples this small are scanned by reading straight through, and storing the scan would add a tenth to an epoch.
-SMALL_SAMPLE = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -86,15 +84,12 @@ def references(
     return table
 
 
-def scan_shard(url: str, options: ReadOptions, keep: bool = False) -> Scan:
-    """From a fresh sidecar, else the cache, else the shard's headers. All three give the same rows.
-
-    `keep` caches the scan even where that would slow an epoch that is about to read the shard.
-    """
+def scan_shard(url: str, options: ReadOptions) -> Scan:
+    """From a fresh sidecar, else the cache, else the shard's headers. All three give the same rows."""
     try:
         fd = open_file(url)
         try:
-            return _recall_or_scan(fd, url, options, keep).within(options)
+            return _recall_or_scan(fd, url, options).within(options)
         except OSError as error:
             raise ShardError(url, 0, f"cannot read the shard: {error}") from error
         finally:
@@ -103,7 +98,7 @@ def scan_shard(url: str, options: ReadOptions, keep: bool = False) -> Scan:
         return failed_scan(error)
 
 
-def _recall_or_scan(fd: int, url: str, options: ReadOptions, keep: bool) -> Scan:
+def _recall_or_scan(fd: int, url: str, options: ReadOptions) -> Scan:
     if not options.takes_all:
         return scan_headers(fd, url, options)
     stamp = stamp_of(fd)
@@ -113,7 +108,7 @@ def _recall_or_scan(fd: int, url: str, options: ReadOptions, keep: bool) -> Scan
     if (table := cached.load()) is not None:
         return Scan(table, stamp)
     scan = scan_headers(fd, url, options)
-    if not scan.damaged and (keep or os.fstat(fd).st_size > SMALL_SAMPLE * len(scan.table)):
+    if not scan.damaged:
         cached.store(scan.table)
     return scan
 

@@ -274,11 +274,10 @@ def test_an_epoch_after_counting_does_not_scan_again(large, tmp_path, monkeypatc
     assert len(os.listdir(tmp_path / "data")) == 3
 
 
-def test_an_epoch_caches_the_scans_of_large_samples_only(large, tmp_path):
-    path = write_tar(tmp_path / "large.tar", [("a.txt", bytes(300_000))])
-    time.sleep(0.05)
-    read([path, *large])
-    assert len(os.listdir(tmp_path / "cache/fastshard/scans")) == 1
+def test_a_second_epoch_does_not_scan_again(large, monkeypatch):
+    read(large)
+    forbid_scans(monkeypatch)
+    assert read(large) == by_tarfile(*large)
 
 
 def test_the_cache_survives_rewritten_shards_and_its_own_damage(large, tmp_path):
