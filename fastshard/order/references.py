@@ -116,11 +116,11 @@ def planned(
             yield np.concatenate([row(*divmod(sample, 1 << ORDINAL_BITS)) for sample in samples[:count].tolist()])
             continue
         order = np.argsort(samples[:count])
-        positions, ordinals = np.divmod(samples[order], 1 << ORDINAL_BITS)
+        ordered, places = samples[order], np.empty(count, np.intp)
+        positions, ordinals = ordered >> ORDINAL_BITS, ordered & (1 << ORDINAL_BITS) - 1
         starts = [0, *(np.flatnonzero(np.diff(positions)) + 1).tolist()]
         parts = []
         for position, start, stop in zip(positions[starts].tolist(), starts, [*starts[1:], count]):
             parts.append(draw(position, stop - start).take(ordinals[start:stop], axis=0))
-        block = np.empty((count, parts[0].shape[1]), np.int64)
-        block[order] = np.concatenate(parts)
-        yield block
+        places[order] = np.arange(count)
+        yield np.concatenate(parts).take(places, axis=0)

@@ -3,11 +3,13 @@
 In a regular shard each sample is one run of plain files. The rest is left to `grouping.py`.
 """
 
+cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcmp
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport clock_gettime, timespec
+from posix.unistd cimport pread
 
 from fastshard.tar._parser cimport (
     GLOBAL_HEADER,
@@ -18,6 +20,7 @@ from fastshard.tar._parser cimport (
     SMALL_MEMBER,
     Parser,
     Text,
+    Window,
     assign,
     decode_name,
     reserve,
@@ -39,7 +42,12 @@ cdef extern from *:
     #else
     #define will_need(fd, offset, size) 0
     #endif
+    #include <time.h>
+    #ifndef CLOCK_MONOTONIC_COARSE
+    #define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+    #endif
     """
+    enum: CLOCK_MONOTONIC_COARSE
     int will_need(int fd, int64_t offset, int64_t size) nogil
 
 cdef enum:
@@ -49,6 +57,8 @@ cdef enum:
     STEPS_AHEAD = 4
     # A chunk can take minutes to consume, and asking about the file for each sample would slow small ones.
     RECHECK_MS = 10
+    # Scattered small samples are read so many at a time: system calls cost less when they follow one another.
+    MOST_GATHERED = 64
 
 cdef struct Reference:
     int64_t shard
@@ -191,10 +201,11 @@ def find_samples(Parser parser):
         free(key.data)
 
 
+@cython.final
 cdef class SampleReader:
     """Iterates over the samples of the references last given to `start`, leaving each one's key in `trace.key`.
 
-    `shards.open(shard, stamp)` gives (fd, url), and after `shards.recheck()` looks for changes again.
+    `shards.open(shard, stamp)` gives (fd, url), which stays in `shards.checked` until `shards.recheck()`.
     `shards.read_irregular` takes references of negative length.
     `survive(error)` raises, or says whether to go on with the next sample; without one, errors are raised.
     `read_ahead=False` is for references in no order.
@@ -203,21 +214,27 @@ cdef class SampleReader:
     cdef readonly bint delivered
     cdef bint stopped, read_ahead
     cdef object shards, trace, survive, key
+    cdef dict checked
     cdef Parser parser
     cdef bytes references
     cdef Py_ssize_t next, count
     cdef int64_t shard, checked_at
     cdef list raw_fields, fields
+    cdef Text gathered  # the samples of the references up to number `gathered_stop`, end to end
+    cdef Py_ssize_t gathered_stop, gathered_used
 
     def __cinit__(self, shards, trace, survive, bint read_ahead=True):
         self.read_ahead = read_ahead
-        self.shards, self.trace, self.survive = shards, trace, survive
+        self.shards, self.trace, self.survive, self.checked = shards, trace, survive, shards.checked
         self.parser = Parser(-1, "")
         self.raw_fields, self.fields = [b"/"] * MAX_FIELDS, [""] * MAX_FIELDS
 
+    def __dealloc__(self):
+        free(self.gathered.data)
+
     def start(self, bytes references):
         self.references, self.next, self.count = references, 0, len(references) // sizeof(Reference)
-        self.shard = -1
+        self.shard, self.gathered_stop = -1, 0
 
     def __iter__(self):
         return self
@@ -234,7 +251,7 @@ cdef class SampleReader:
             except Exception as error:
                 if self.survive is None:
                     raise
-                self.trace.key = None
+                self.trace.key, self.gathered_stop = None, 0
                 self.stopped = not self.survive(error)
             else:
                 self.trace.key = self.key
@@ -244,10 +261,10 @@ cdef class SampleReader:
 
     cdef dict _read(self, const Reference* reference):
         cdef timespec clock
-        clock_gettime(CLOCK_MONOTONIC, &clock)
+        clock_gettime(CLOCK_MONOTONIC_COARSE, &clock)
         cdef int64_t now = <int64_t> clock.tv_sec * 1000 + clock.tv_nsec // 1000000
         if now - self.checked_at >= RECHECK_MS:
-            self.checked_at, self.shard = now, -1
+            self.checked_at, self.shard, self.gathered_stop = now, -1, 0
             self.shards.recheck()
         if reference.length < 0:
             self.shard = -1
@@ -256,11 +273,15 @@ cdef class SampleReader:
             return sample
         if reference.shard != self.shard:
             self.shard = -1
-            fd, self.parser.url = self.shards.open(reference.shard, reference.stamp)
+            opened = self.checked.get(reference.shard) or self.shards.open(reference.shard, reference.stamp)
+            fd, self.parser.url = opened
             self.parser.window.aim(fd, 0)
             self.shard = reference.shard
         try:
-            self._buffer(reference, self.count - self.next)
+            if self.next <= self.gathered_stop or self._gather(reference, self.count - self.next + 1):
+                self._take_gathered(reference)
+            else:
+                self._buffer(reference, self.count - self.next)
             return self._parse(reference)
         except OSError as error:
             raise ShardError(self.parser.url, reference.offset, f"cannot read the shard: {error}") from error
@@ -281,9 +302,46 @@ cdef class SampleReader:
             size = end - start
         self.parser.window.aim(self.parser.window.fd, end)
         with nogil:
-            if self.read_ahead and (start - 512) >> STEP_BITS != end >> STEP_BITS:
-                will_need(self.parser.window.fd, ((end >> STEP_BITS) + STEPS_AHEAD) << STEP_BITS, 1 << STEP_BITS)
+            self._ask_ahead(self.parser.window.fd, start, end)
             self.parser.window.load(start, size)
+        return 0
+
+    cdef inline void _ask_ahead(self, int fd, int64_t start, int64_t end) noexcept nogil:
+        if self.read_ahead and (start - 512) >> STEP_BITS != end >> STEP_BITS:
+            will_need(fd, ((end >> STEP_BITS) + STEPS_AHEAD) << STEP_BITS, 1 << STEP_BITS)
+
+    cdef bint _gather(self, const Reference* references, Py_ssize_t count) except -1:
+        """Reads the next small samples of interleaved shards. It stops before any trouble, which `_buffer` meets."""
+        cdef int fds[MOST_GATHERED]
+        cdef Py_ssize_t ready = 0, done = 0, size = 0
+        cdef const Reference* one
+        if count < 2 or references[1].shard == references[0].shard:
+            return False
+        while ready < min(count, <Py_ssize_t> MOST_GATHERED) and 0 < references[ready].length <= 2 * SMALL_MEMBER:
+            opened = self.checked.get(references[ready].shard)
+            if opened is None or size + references[ready].length > LARGE_READ:
+                break
+            fds[ready] = opened[0]
+            size += references[ready].length
+            ready += 1
+        reserve(&self.gathered, size)
+        size = 0
+        with nogil:
+            while done < ready:
+                one = references + done
+                self._ask_ahead(fds[done], one.offset, one.offset + one.length)
+                if pread(fds[done], self.gathered.data + size, one.length, one.offset) != one.length:
+                    break
+                size += one.length
+                done += 1
+        self.gathered_stop, self.gathered_used = self.next - 1 + done, 0
+        return done > 0
+
+    cdef int _take_gathered(self, const Reference* reference) except -1:
+        cdef Window window = self.parser.window
+        window.start, window.end = reference.offset, reference.offset + reference.length
+        assign(&window.buffer, self.gathered.data + self.gathered_used, reference.length)
+        self.gathered_used += reference.length
         return 0
 
     cdef dict _parse(self, const Reference* reference):

@@ -25,7 +25,7 @@ class OpenShards:
         self._urls, self._opener = urls, opener
         self._options = options
         self._open: dict[int, tuple[int, str]] = {}
-        self._checked: dict[int, tuple[int, str]] = {}
+        self.checked: dict[int, tuple[int, str]] = {}  # what `open` has given since `recheck`, and would again
         self._groups: dict[tuple[int, int], list[Group]] = {}
         self._errors: Mapping[int, Exception] = {}
 
@@ -35,11 +35,11 @@ class OpenShards:
         self.recheck()
 
     def recheck(self) -> None:
-        self._checked.clear()
+        self.checked.clear()
 
     def open(self, shard: int, stamp: int) -> tuple[int, str]:
-        if shard in self._checked:
-            return self._checked[shard]
+        if shard in self.checked:
+            return self.checked[shard]
         url = self._urls[shard]
         if shard not in self._open and len(self._open) >= MAX_OPEN:
             self._forget(next(iter(self._open)))
@@ -50,7 +50,7 @@ class OpenShards:
         if stamp not in (REMOTE, COPIED) and stamp_of(entry[0], url if by_name else None) != stamp:
             self._forget(shard)
             raise changed(url)
-        self._checked[shard] = entry
+        self.checked[shard] = entry
         return entry
 
     def read_irregular(self, shard: int, ordinal: int, length: int, stamp: int) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class OpenShards:
 
     def _forget(self, shard: int) -> None:
         os.close(self._open.pop(shard)[0])
-        self._checked.pop(shard, None)
+        self.checked.pop(shard, None)
 
     def close(self) -> None:
         for shard in list(self._open):

@@ -42,6 +42,19 @@ def test_skipped_shards_are_counted_and_reported(tmp_path, workers):
         list(fastshard.DataLoader(WebDataset(paths), batch_size=2, num_workers=workers))
 
 
+def test_interleaved_samples_of_every_size_keep_their_own_bytes(tmp_path):
+    sizes = [0, 1, 511, 512, 3000, 20_000, 40_000, *[700] * 80]
+    files = {f"{shard}-{n}": os.urandom(size) for shard in range(5) for n, size in enumerate(sizes * 2)}
+    paths = [
+        write_tar(tmp_path / f"{shard}.tar", [(f"{key}.bin", data) for key, data in files.items() if key[0] == shard])
+        for shard in "01234"
+    ]
+    dataset = WebDataset(paths, shardshuffle=True, seed=0).shuffle(50)
+    batches = fastshard.DataLoader(dataset, batch_size=300, collate_fn=list)
+    found = [(sample["__key__"], sample["bin"]) for batch in batches for sample in batch]
+    assert sorted(found) == sorted(files.items())
+
+
 def test_sources(tmp_path):
     paths = make_shards(tmp_path, [1, 1, 1])
     patterns = [f"{tmp_path}/shard-{{000..002}}.tar", "::".join(paths), f"{tmp_path}/*.tar", tmp_path, tuple(paths)]
