@@ -9,7 +9,9 @@ from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBuffer_FillInfo, PyBuffer_Re
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.signal cimport SIGKILL
 from libc.string cimport memcpy
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE, mmap, munmap,
+)
 from posix.signal cimport kill
 from posix.unistd cimport getpid
 
@@ -30,25 +32,32 @@ cdef extern from * nogil:
     #ifdef __linux__
     #define prefer_huge_pages(address, size) madvise(address, size, MADV_HUGEPAGE)
     #define populate(address, size) madvise(address, size, 23 /* MADV_POPULATE_WRITE, Linux 5.14 */)
+    #define collapse(address, size) madvise(address, size, 25 /* MADV_COLLAPSE, Linux 6.1 */)
     #else
     #define prefer_huge_pages(address, size) 0
     #define populate(address, size) 0
+    #define collapse(address, size) 0
     #endif
     #ifdef __GLIBC__
     #include <malloc.h>
     #define keep_heap() (mallopt(M_MMAP_MAX, 0), mallopt(M_TRIM_THRESHOLD, 512 << 20))
+    #define trim_heap() malloc_trim(0)
     #else
     #define keep_heap() 0
+    #define trim_heap() 0
     #endif
     """
     int keep_heap()
+    int trim_heap()
     int load_state(int* word)
     void store_state(int* word, int value)
     int prefer_huge_pages(void* address, size_t size)
     int populate(void* address, size_t size)
+    int collapse(void* address, size_t size)
 
 cdef enum:
     HEADER = 64  # keeps the data aligned to a cache line
+    HUGE_PAGE = 2 << 20
     FREE = 0
     LENT = 1
     RETIRED = 2
@@ -64,27 +73,46 @@ def _count_fork():
 os.register_at_fork(before=_count_fork)
 
 
+def _allows_huge_pages():
+    try:
+        with open("/sys/kernel/mm/transparent_hugepage/enabled", "rb") as setting:
+            return b"[never]" not in setting.read()
+    except OSError:
+        return False
+
+
+cdef bint allows_huge_pages = _allows_huge_pages()
+
+
 @cython.final
 cdef class Slot:
     """`capacity` bytes: shared through `fd`, which the caller may then close, or private if `fd` is -1."""
 
     cdef char* base
+    cdef void* reserved  # the addresses around it
+    cdef size_t reserved_size
+    cdef bint shared
     cdef readonly Py_ssize_t capacity
     cdef readonly Py_ssize_t views
     cdef int owner
 
     def __cinit__(self, Py_ssize_t capacity, int fd=-1):
-        cdef int flags = MAP_SHARED if fd >= 0 else MAP_PRIVATE | MAP_ANONYMOUS
-        cdef void* base = mmap(NULL, capacity + HEADER, PROT_READ | PROT_WRITE, flags, fd, 0)
-        if base == MAP_FAILED:
+        # A huge page must start at a multiple of its size, both in the file and in memory.
+        cdef size_t alignment = HUGE_PAGE if capacity >= HUGE_PAGE else 1, size = capacity + HEADER + alignment - 1
+        cdef void* reserved = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if reserved == MAP_FAILED:
             PyErr_SetFromErrno(OSError)
-        self.base, self.capacity, self.owner = <char*> base, capacity, getpid()
-        prefer_huge_pages(base, capacity + HEADER)
+        self.reserved, self.reserved_size, self.shared = reserved, size, fd >= 0
+        self.base, self.capacity, self.owner = <char*> reserved + -<size_t> reserved % alignment, capacity, getpid()
+        cdef int flags = MAP_SHARED if self.shared else MAP_PRIVATE | MAP_ANONYMOUS
+        if mmap(self.base, capacity + HEADER, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0) == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        prefer_huge_pages(self.base, capacity + HEADER)
 
     def __dealloc__(self):
-        if self.base != NULL:
+        if self.reserved != NULL:
             with nogil:
-                munmap(self.base, self.capacity + HEADER)
+                munmap(self.reserved, self.reserved_size)
 
     @staticmethod
     def file_size(Py_ssize_t capacity):
@@ -105,8 +133,14 @@ cdef class Slot:
         return load_state(<int*> self.base) == RETIRED
 
     def populate(self, Py_ssize_t size):
-        """Faults in the first `size` bytes with one call, instead of page by page."""
+        """Faults in the first `size` bytes of a new slot at once, as huge pages where the system has them to give."""
+        cdef Py_ssize_t pages = (size + HEADER) // HUGE_PAGE if self.shared and allows_huge_pages else 0, page
         with nogil:
+            # Shared memory gets them only on this request, and only in place of a range that is not wholly empty.
+            for page in range(pages):
+                self.base[page * HUGE_PAGE] = 0
+            if pages:
+                collapse(self.base, pages * HUGE_PAGE)
             populate(self.base, size + HEADER)
 
     def lend(self):
@@ -162,6 +196,12 @@ def address_of(source):
 def keep_freed_memory():
     """Stops malloc from handing freed samples and batches back to the kernel, only to fault them in again."""
     keep_heap()
+
+
+def return_freed_memory():
+    """Hands back what malloc has kept, once it is known that it will not be needed again."""
+    with nogil:
+        trim_heap()
 
 
 def die_on_hangup(int fd):

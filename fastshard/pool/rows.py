@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from fastshard.pool import arena
+from fastshard.pool._memory import return_freed_memory
 
 Layout = tuple[tuple[int, int, int], torch.dtype, bool]  # shape as C, H, W; dtype; channels_last
 
@@ -98,6 +99,7 @@ class _Results:
     def __init__(self, layout: Layout, stacked: deque[_Stacked]) -> None:
         self.layout, self.stacked, self.count, self.period = layout, stacked, 0, 1
         self.series: dict[int, _Series] = {}  # by number modulo period
+        self.has_placed = False
 
     def next_row(self) -> tuple[_Block, int] | None:
         series = self.series.get(self.count % self.period)
@@ -108,6 +110,9 @@ class _Results:
             series.last_batch = {}
         index = (self.count - series.start) // self.period % series.size
         if index == 0:
+            if not self.has_placed and arena.current.shared:
+                return_freed_memory()  # the first batch's samples, which a worker would keep for good
+            self.has_placed = True
             series.unclaimed += 1
             pays = series.unclaimed <= MOST_UNCLAIMED and 2 * len(series.kept) < series.size
             series.block = _Block(series.size, self.layout) if pays else None
