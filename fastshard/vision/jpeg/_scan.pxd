@@ -107,7 +107,8 @@ cdef inline Symbol read_symbol(const Code* code, uint64_t window) noexcept nogil
     cdef uint32_t top = window >> 48
     cdef int shorter = 0, i
     for i in range(16):
-        shorter += code.limits[i] <= top
+        # Adds `limit <= top`, by its sign bit: on Arm, GCC 12 vectorises a sum of comparisons into its negative.
+        shorter += <uint32_t>(code.limits[i] + ~top) >> 31
     if shorter == 16:
         return no_symbol()
     return code.symbols[code.firsts[shorter] + <int>(top >> (15 - shorter))][(window >> (62 - shorter)) & 1]
