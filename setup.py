@@ -18,6 +18,8 @@ from setuptools.errors import CompileError
 CHECKED = "--debug" in sys.argv
 BUILD = Path("build", "cython-checked" if CHECKED else "cython")
 OPTIMISATION = [] if CHECKED else ["-O3", "-g0"]
+if sys.platform == "linux":
+    multiprocessing.set_start_method("fork", force=True)  # no longer the default in Python 3.14
 THREADS = os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0  # others would run this file again
 DIRECTIVES = {
     "language_level": 3,
