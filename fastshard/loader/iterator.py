@@ -17,6 +17,7 @@ from fastshard.engine.parcels import ShelfFile
 from fastshard.engine.stream_reader import StreamReader
 from fastshard.engine.worker_loop import LoaderWorker
 from fastshard.errors import WorkerError
+from fastshard.loader.forkserver import preload
 from fastshard.loader.progress import Position, Run, unpack_keys
 from fastshard.loader.runners import Begin, seed_datapipe, start_in_worker
 from fastshard.loader.starting import Started, Starter
@@ -81,6 +82,7 @@ class LoaderIterator(BaseDataLoaderIter):
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
         init_fn, context = loader.worker_init_fn, loader.multiprocessing_context or torch.multiprocessing
+        preload(context)
         if is_datapipe:
             init_fn = functools.partial(sharding_worker_init_fn, init_fn, self._world_size, self._rank)
         if starter.is_streamed and work.plan is not None:
