@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import servers
 from deadline import HardDeadline
-from shardlib import make_shards
+from shardlib import FORKS_BY_DEFAULT, make_shards
 
 
 def pytest_addoption(parser):
@@ -23,6 +23,21 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def torchs_loader_forks():
+    """Only so does the reference take lambdas. Our loader keeps Python's default start method."""
+    if FORKS_BY_DEFAULT:
+        return
+    from torch.utils.data import DataLoader
+
+    def get_iterator(loader, stock=DataLoader._get_iterator):
+        if loader.num_workers and loader.multiprocessing_context is None:
+            loader.multiprocessing_context = "fork"
+        return stock(loader)
+
+    DataLoader._get_iterator = get_iterator
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Builds shards with `tarfile`, independently of fastshard, and runs test programs."""
 
 import io
+import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+FORKS_BY_DEFAULT = multiprocessing.get_all_start_methods()[0] == "fork"
 needs_gnu_tar = pytest.mark.skipif(
     not shutil.which("tar") or b"GNU" not in subprocess.run(["tar", "--version"], capture_output=True).stdout,
     reason="GNU tar is not installed",
@@ -69,7 +71,9 @@ def make_shards(folder, counts, fields=text_fields):
 def script(folder, source):
     path = folder / "program.py"
     path.write_text(textwrap.dedent(source))
-    return [sys.executable, str(path)]
+    if FORKS_BY_DEFAULT or "__main__" in source:
+        return [sys.executable, str(path)]
+    return [sys.executable, "-c", path.read_text()]  # as in a notebook, which workers do not run again
 
 
 def run_script(folder, source, *args, timeout=90, **options):

@@ -27,7 +27,7 @@ if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
 ROWS = torch.arange(120.0)[:, None].repeat(1, 8192)
 SOURCES = {
     "tensors": [(row,) for row in ROWS],
-    "arrays": [(row.numpy(),) for row in ROWS],
+    "arrays": [(row.numpy().copy(),) for row in ROWS],  # torch moves ROWS to hand it to a worker that is not forked
     "gathered": TensorDataset(ROWS),
 }
 
