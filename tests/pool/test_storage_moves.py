@@ -63,6 +63,7 @@ def test_the_memory_goes_with_the_last_view_and_into_no_copy():
     torch.save(tensor, saved := io.BytesIO())
     assert saved.tell() < 1.1 * tensor.nbytes
     del array, tensor
+    gc.collect()  # torch 2.6 saves through a reference cycle
     assert memory() is not None
     del view
     assert memory() is None and not duplicate.any()
