@@ -84,6 +84,7 @@ from .codecs import (
     torch_video as torch_video,
 )
 from .codecs.clips.audio import AudioClip as AudioClip
+from .codecs.clips.video import VideoClip as VideoClip
 from .datasets.combining import (
     FluidWrapper as FluidWrapper,
     MockDataset as MockDataset,

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -49,3 +50,56 @@ def whole_sound(data):
         convert = av.AudioResampler(format="fltp").resample
         frames = [piece for frame in container.decode(audio=0) for piece in convert(frame)]
     return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate
+
+
+@functools.cache
+def pictures(count, height=48, width=64):
+    """(count, height, width, 3). A pattern that drifts, so that frames are predicted from each other and all differ."""
+    time, y, x = np.ogrid[:count, :height, :width]
+    planes = [
+        np.sin((x + time) / 5) * np.cos(y / 7),
+        np.sin((y + time / 2) / 4 + x / 9),
+        np.cos(x / 11 + y / 6 - time / 9),
+    ]
+    return (128 + 100 * np.stack(planes, axis=-1)).astype(np.uint8)
+
+
+def ffmpeg_video(format, codec, frames=None, *, times=None, pipe=False, muxing=None, tags=None, matrix=None, **options):
+    """`times` are in 25ths of a second. `tags` are set on the encoder, and `options` passed to it."""
+    frames, file = pictures(40) if frames is None else frames, Pipe() if pipe else io.BytesIO()
+    with av.open(file, "w", format=format, container_options=muxing or {}) as container:
+        stream = container.add_stream(codec, rate=25, options={"g": "12", **options})
+        stream.height, stream.width, stream.codec_context.thread_count = *frames.shape[1:3], 1
+        for name, value in (tags or {}).items():
+            setattr(stream.codec_context, name, value)
+        if matrix:
+            stream.set_display_matrix([value << 16 for value in (*matrix[:2], 0, *matrix[2:], 0, 0, 0, 1 << 14)])
+        convert = av.video.reformatter.VideoReformatter().reformat
+        for time, pixels in zip(times or range(len(frames)), frames):
+            if pixels.ndim == 2:  # the planes of yuv420p
+                frame = av.VideoFrame.from_ndarray(pixels, "yuv420p")
+            else:
+                frame = convert(av.VideoFrame.from_ndarray(pixels, "rgb24"), format=stream.pix_fmt, threads=1)
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return file.getvalue()
+
+
+def whole_video(data):
+    """(frames, 3, height, width)."""
+    convert = av.video.reformatter.VideoReformatter().reformat
+    with av.open(io.BytesIO(data)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        frames = [convert(frame, format="rgb24", threads=1).to_ndarray() for frame in container.decode(video=0)]
+    return np.stack(frames).transpose(0, 3, 1, 2)
+
+
+def remuxed(data, format, change):
+    """`change` takes the list of the video's packets and returns those to write."""
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", format=format) as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in change([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            target.mux(packet)
+    return file.getvalue()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # programs that write to a pipe declare this much or more
-_MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 def require_whole(data: bytes) -> None:
@@ -21,7 +21,7 @@ def _declared(data: bytes) -> int:
         table = data.rfind(b"OggS\0") + 27  # of the last page's segment sizes
         segments = int.from_bytes(data[table - 1 : table], "big")
         return table + segments + sum(data[table : table + segments])
-    if data.startswith(_MATROSKA):
+    if data.startswith(MATROSKA):
         segment = _element_end(data, 0)
         return _element_end(data, segment) if data.startswith(_SEGMENT, segment) else 0
     return _boxes_end(data) if data.startswith(b"ftyp", 4) else 0
