@@ -126,7 +126,7 @@ def test_windows_segments_and_short_sounds(options, call, expected):
 def test_a_window_at_the_end_is_full_though_the_header_overstates(monkeypatch):
     whole, rate = whole_sound(data := FILES["opus"]())
     assert AudioClip.duration(data) * rate > whole.shape[1]
-    monkeypatch.setattr(torch, "randint", lambda limit, *_, **__: limit - 1)
+    monkeypatch.setattr(torch, "rand", lambda count, **options: torch.full((count,), 1 - 1e-9, **options))
     np.testing.assert_allclose(AudioClip(rate, 1, short="error")(data), whole[0, -rate:], atol=1e-3)
 
 

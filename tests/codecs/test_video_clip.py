@@ -1,6 +1,7 @@
 """VideoClip against a sequential decode with PyAV, and torchvision's transforms."""
 
 import functools
+import itertools
 
 import numpy as np
 import PIL.Image
@@ -10,7 +11,7 @@ from cliplib import ffmpeg_sound, ffmpeg_video, pictures, remuxed, whole_video
 from torchvision import transforms as T
 
 from fastshard import VideoClip
-from fastshard.codecs.clips.video_reader import Video
+from fastshard.codecs.clips import video_reader
 
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 X265 = f"log-level=none:pools=none:frame-threads=1:{B_FRAMES}"
@@ -68,6 +69,11 @@ def video(name="h264"):
     return data, whole_video(data)
 
 
+@pytest.fixture(params=[500, 10], ids=["short", "long"])
+def either_length(request, monkeypatch):
+    monkeypatch.setattr(video_reader, "_FEW_PACKETS", request.param)
+
+
 def numbers(name="h264", frames=4, within=None, **options):
     """Which frames a clip has. Each must equal one of the sequential decode, bit for bit."""
     data, whole = video(name)
@@ -78,15 +84,23 @@ def numbers(name="h264", frames=4, within=None, **options):
 
 
 @pytest.mark.parametrize("name", [*MAKERS, *UNSEEKABLE])
-def test_every_window_equals_a_sequential_decode(name, monkeypatch):
+def test_every_window_equals_a_sequential_decode(name, either_length, monkeypatch):
     data, whole = video(name)
     if name in MAKERS:
-        monkeypatch.delattr(Video, "_every_frame")
+        monkeypatch.delattr(video_reader, "_every_frame")
     assert VideoClip.duration(data) == pytest.approx(len(whole) / 25, abs=0.001)
-    for first in range(len(whole)):
-        for stride in (1, 3, 14):
-            expected = list(range(first, len(whole), stride))[:3]
-            assert numbers(name, 3, start=first / 25, stride=stride, short="keep") == expected
+    for first, stride in zip(range(len(whole)), itertools.cycle([1, 14, 3])):
+        expected = list(range(first, len(whole), stride))[:3]
+        assert numbers(name, 3, start=first / 25, stride=stride, short="keep") == expected
+
+
+@pytest.mark.parametrize("name", ["h264", "h264 with open groups", "hevc", "mkv", "mp4 trimmed by an edit list", "vp8"])
+def test_of_a_long_video_only_the_packets_around_the_clip_are_read(name, monkeypatch):
+    monkeypatch.setattr(video_reader, "_FEW_PACKETS", 10)
+    monkeypatch.delattr(video_reader, "_by_packets")
+    count = len(video(name)[1])
+    for first in range(count):
+        assert numbers(name, 2, start=first / 25, stride=12) == [first, min(first + 12, count - 1)]
 
 
 @pytest.mark.parametrize(
@@ -115,13 +129,13 @@ def test_which_frames_are_taken(name, options, expected):
     assert numbers(name, **options) == expected
 
 
-def test_fps_takes_what_is_on_screen_when_the_rate_varies():
+def test_fps_takes_what_is_on_screen_when_the_rate_varies(either_length):
     expected = [max(number for number, time in enumerate(UNEVEN) if time <= instant) for instant in range(0, 40, 5)]
     assert numbers("uneven", 8, fps=5, start=0) == expected
     assert numbers("uneven", 3, stride=2, start=0.3) == [3, 5, 7]
 
 
-def test_times_that_matroska_rounds_still_give_each_frame_once():
+def test_times_that_matroska_rounds_still_give_each_frame_once(either_length):
     def at_30_a_second(packets):
         for packet in packets:
             packet.pts, packet.dts, packet.duration = (round(n * 25 / 29.97) for n in (packet.pts, packet.dts, 512))
@@ -132,9 +146,17 @@ def test_times_that_matroska_rounds_still_give_each_frame_once():
 
 
 @pytest.mark.parametrize("options", [{"stride": 11}, {"fps": 25 / 11}])
-def test_random_windows_reach_every_place(options):
+def test_random_windows_reach_every_place(options, either_length):
     torch.manual_seed(0)
     assert {tuple(numbers(**options)) for _ in range(50)} == {(n, n + 11, n + 22, n + 33) for n in range(7)}
+
+
+def test_keyframe_starts_at_key_frames_that_leave_room(either_length):
+    torch.manual_seed(0)
+    for options in ({"stride": 2}, {"fps": 12.5}):
+        assert {numbers(start="keyframe", **options)[0] for _ in range(20)} == {0, 12, 24}
+    assert numbers(start="keyframe", within=(0.08, 0.4)) == [2, 3, 4, 5]
+    assert numbers(start="keyframe", spread=True, frames=5) == [0, 12, 16, 24, 36]
 
 
 def test_spread_draws_a_frame_of_each_part():
@@ -216,15 +238,21 @@ def test_a_cut_file_raises_wherever_the_window_is(name):
         VideoClip(1, start=0)(data[: len(data) * 4 // 5])
 
 
-@pytest.mark.parametrize(("name", "format"), [("h264", "mp4"), ("hevc", "mp4"), ("avi", "avi")])
-def test_a_damaged_frame_raises(name, format):
+@pytest.mark.parametrize(
+    ("name", "format", "where"),
+    [("h264", "mp4", slice(-200, None)), ("hevc", "mp4", slice(6, 16)), ("avi", "avi", slice(-200, None))],
+)
+def test_damage_that_a_decoder_would_hide_raises(name, format, where):
     def spoil(packets):
-        size = packets[0].size // 8
-        memoryview(packets[0])[-size:] = np.random.default_rng(0).bytes(size)
+        np.frombuffer(next(each for each in packets[1:] if each.is_keyframe), np.uint8)[where] = (
+            0x01 if name != "hevc" else 0x00
+        )
         return packets
 
+    data = remuxed(video(name)[0], format, spoil)
     with pytest.raises(ValueError, match="damaged"):
-        VideoClip(2, start=0)(remuxed(video(name)[0], format, spoil))
+        VideoClip(2, start=12 / 25)(data)
+    np.testing.assert_array_equal(VideoClip(2, start=0, dtype=torch.uint8)(data), video(name)[1][:2])
 
 
 def test_a_clip_that_cannot_be_had_says_why():

@@ -29,21 +29,22 @@ class AudioClip(Clip):
     seconds to use one segment of a long recording. It needs the `media` extra.
 
     Args:
-        rate: samples a second in the result. Other rates are resampled by soxr, at its high quality.
-        seconds: the length of the window. None takes the whole sound, or all after a `start` in seconds.
-        start: where the window begins: "random", "center" or a time in seconds. "random" follows the loader's seed.
+        rate: Samples a second in the result. Other rates are resampled by soxr, at its high quality.
+        seconds: The length of the window. None takes the whole sound, or all after a `start` in seconds.
+        start: Where the window begins: "random", "center" or a time in seconds. "random" follows the loader's seed.
             In WebM and Matroska it is exact to a millisecond, and elsewhere to a sample.
-        short: what to do if the sound ends before the window: "pad" with silence, "loop" it, "keep" it short, or
+        short: What to do if the sound ends before the window: "pad" with silence, "loop" it, "keep" it short, or
             raise an "error".
-        mono: whether to average the channels. If not, the shape is (channels, time).
-        extensions: the fields that it takes in `decode`. Name "mp4" or "webm" to get the sound of videos.
+        mono: Whether to average the channels. If not, the shape is (channels, time).
+        extensions: The fields that it takes in `decode`. Name "mp4" or "webm" to get the sound of videos.
 
-    >>> import io, soundfile
-    >>> soundfile.write(file := io.BytesIO(), np.zeros((441_000, 2)), 44_100, format="FLAC")
-    >>> AudioClip(16_000, seconds=2)(file.getvalue()).shape
-    torch.Size([32000])
-    >>> AudioClip.duration(file.getvalue())
-    10.0
+    Examples:
+        >>> import io, numpy as np, soundfile
+        >>> soundfile.write(file := io.BytesIO(), np.zeros((441_000, 2)), 44_100, format="FLAC")
+        >>> fastshard.AudioClip(16_000, seconds=2)(file.getvalue()).shape
+        torch.Size([32000])
+        >>> fastshard.AudioClip.duration(file.getvalue())
+        10.0
     """
 
     rate: int
@@ -68,7 +69,7 @@ class AudioClip(Clip):
         hundredths of a second more than they hold.
 
         Args:
-            data: the bytes of the file.
+            data: The bytes of the file.
         """
         with open_sound(clip.as_bytes(data)) as sound:
             return sound.length / sound.rate
@@ -82,7 +83,7 @@ class AudioClip(Clip):
             if wanted is not None:
                 if isinstance(start, str):
                     length = sound.length * self.rate // sound.rate
-                    first += clip.placed(start, min(length, end or length) - begin - wanted)
+                    first = clip.placed(clip.fractions(start, 1)[0], begin, min(length, end or length) - wanted + 1)
                 stop = first + wanted if end is None else min(first + wanted, end)
             wave = self._read(sound, first, stop)
             if wanted is not None and first > begin and wave.shape[1] < wanted:  # the stated length was too great

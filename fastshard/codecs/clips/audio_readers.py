@@ -21,6 +21,7 @@ _UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's, for a FLAC file that was written to
 _SEEKABLE = ("flac", "matroska", "mov", "mp3", "ogg")
 _WITHOUT_GAPS = ("flac", "mp3", "ogg")  # in the others, a recording may pause
 _WARM_UP = 0.2  # seconds that a lossy decoder needs after a seek
+_HE_AAC_WARM_UP = 1.0  # its upper frequencies wait for a header that is repeated only now and then
 _RESERVOIR_BITS = 2 * 8 * 511  # an MP3 frame may begin 511 bytes early; twice that, for quiet stretches
 _LENGTH_DOUBT = 0.1  # seconds of an encoder's delay and padding that a stated length may include
 
@@ -46,13 +47,23 @@ def open_sound(data: bytes) -> Iterator[Sound]:
             yield _Packets(data, container)
 
 
+@functools.cache
+def _sound_file_type() -> Any:
+    class SoundFile(require("soundfile", "media").SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """Otherwise each read ends with a seek to where it is, which in FLAC decodes several blocks."""
+            return False
+
+    return SoundFile
+
+
 def _open_lossless(data: bytes) -> Any:
     if not data.startswith((b"RIFF", b"RF64", b"fLaC")):
         return None
     require_whole(data)
     soundfile = require("soundfile", "media")
     try:
-        file = soundfile.SoundFile(io.BytesIO(data))
+        file = _sound_file_type()(io.BytesIO(data))
     except soundfile.LibsndfileError:
         return None  # a WAV file may hold any codec
     if file.subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")) and 0 < file.frames < _UNKNOWN_LENGTH:
@@ -135,8 +146,7 @@ class _Packets:
 
     def _seek(self, first: int) -> tuple[int, Iterator[Any]] | None:
         """Where the frames begin, early enough to be exact at `first`. None if that takes reading from the start."""
-        reservoir = _RESERVOIR_BITS / max(self.stream.bit_rate or 0, 8000) if self.format == "mp3" else 0
-        warm_up = (_WARM_UP + reservoir) * self.rate
+        warm_up = self._warm_up() * self.rate
         if self.format not in _SEEKABLE or first < 2 * warm_up:
             return None
         self.is_fresh = False
@@ -150,6 +160,12 @@ class _Packets:
         # Where Vorbis goes from a long block to a short one, that one frame's timestamp is late.
         position = min(self._position_of(head[0]), self._position_of(head[1]) - head[0].samples)
         return (position, itertools.chain(head, frames)) if 0 <= position <= first - warm_up / 2 else None
+
+    def _warm_up(self) -> float:
+        """The seconds that the decoder needs after a seek."""
+        if self.stream.codec_context.name.startswith("mp3"):
+            return _WARM_UP + _RESERVOIR_BITS / max(self.stream.bit_rate or 0, 8000)
+        return _HE_AAC_WARM_UP if (self.stream.profile or "").startswith("HE-AAC") else _WARM_UP
 
     def _from_the_start(self) -> Iterator[Any]:
         # Seeking to zero would not drop the encoder's delay again.

@@ -5,25 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from fastshard.codecs.handlers import ExtensionHandler, handle_extension
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Start = float | Literal["random", "center"]
+Start = float | Literal["random", "center", "keyframe"]
 Short = Literal["pad", "loop", "keep", "error"]
 Segment = tuple[float, float]
 
 
 class Clip:
+    """A decoder that can be called on bytes, or as a handler."""
+
+    _named_starts: ClassVar[tuple[str, ...]] = ("random", "center")
     start: Start
     short: Short
     extensions: str | Iterable[str]
 
     def __post_init__(self) -> None:
-        _check_start(self.start)
+        self._checked(self.start)
         if self.short not in ("pad", "loop", "keep", "error"):
             raise ValueError(f"short must be 'pad', 'loop', 'keep' or 'error', not {self.short!r}")
 
@@ -33,18 +36,25 @@ class Clip:
         """Decodes the bytes of a file: `clip(data)`. As a handler it is called as `clip(key, data)`.
 
         Args:
-            start: replaces the decoder's own `start` for this file.
+            start: Replaces the decoder's own `start` for this file.
             within: (begin, end) in seconds. Only this part of the file is used, as if it were the whole, so a `start`
                 in seconds counts from `begin`. An `end` beyond the file's means the file's.
         """
         if data is not None and isinstance(first, str) and self.handler().decoder_for(first) is None:
             return None
-        start = self.start if start is None else _check_start(start)
+        start = self.start if start is None else self._checked(start)
         return self._decode(as_bytes(first if data is None else data), start, _segment(within))
 
     def handler(self) -> ExtensionHandler:
         """The same decoder in a form that tells by a field's name whether it applies."""
         return handle_extension(self.extensions, self)
+
+    def _checked(self, start: Any) -> Start:
+        if not (0 <= start < math.inf if _is_real(start) else start in self._named_starts):
+            raise ValueError(
+                f"start must be {', '.join(map(repr, self._named_starts))} or seconds from 0 up, not {start!r}"
+            )
+        return start
 
     def _decode(self, data: bytes, start: Start, within: Segment) -> Tensor:
         raise NotImplementedError
@@ -56,14 +66,19 @@ def as_bytes(data: object) -> bytes:
     return bytes(data)
 
 
-def placed(start: Start, spare: int) -> int:
-    """A number from 0 to `spare`, for a `start` of "random" or "center"."""
+def fractions(start: Start, count: int) -> list[float]:
+    """How far through its range each of `count` choices lies. Drawn ahead, since a range may have to be corrected."""
     import torch
 
-    if spare <= 0:
-        return 0
-    # torch's generator is the one that the loader seeds for each task, and that the crops draw from.
-    return int(torch.randint(spare + 1, (), device="cpu")) if start == "random" else spare // 2
+    if start in ("random", "keyframe"):
+        # torch's generator is the one that the loader seeds for each task, and that the crops draw from.
+        return torch.rand(count, dtype=torch.float64, device="cpu").tolist()
+    return [0.5 - 1e-12 if start == "center" else 0.0] * count  # of two middles, the earlier
+
+
+def placed(fraction: float, low: int, high: int) -> int:
+    """A number from `low` up to but not including `high`, or `low` if there is none."""
+    return low + int(fraction * max(0, high - low))
 
 
 def past_the_end(start: Start, within: Segment, duration: float) -> ValueError:
@@ -83,12 +98,6 @@ def check_positive(name: str, value: Any) -> None:
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _check_start(start: Any) -> Start:
-    if not (0 <= start < math.inf if _is_real(start) else start in ("random", "center")):
-        raise ValueError(f"start must be 'random', 'center' or seconds from 0 up, not {start!r}")
-    return start
 
 
 def _segment(within: Any) -> Segment:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from fastshard.codecs.clips import clip
 from fastshard.codecs.clips.clip import Clip, Segment, Short, Start
-from fastshard.codecs.clips.video_reader import Video, WrongTimes, open_video
-from fastshard.codecs.extras import require
+from fastshard.codecs.clips.video_packets import WrongTimes
+from fastshard.codecs.clips.video_pixels import pictures_of
+from fastshard.codecs.clips.video_reader import ROUNDING, Video, readings
 from fastshard.codecs.media import VIDEO_EXTENSIONS
 from fastshard.vision._geometry import Geometry, lay_out
 from fastshard.vision._sources import TensorSource
@@ -23,7 +24,6 @@ from fastshard.vision.transform import ImageTransform
 
 _EXTENSIONS = " ".join(sorted({*VIDEO_EXTENSIONS, "m4v", "ts"}))
 _IMAGE_OPTIONS = ("crop", "resize", "scale", "ratio", "hflip", "interpolation", "mean", "std", "dtype")
-_ROUNDING = 0.0011  # seconds by which a frame may be late, since Matroska rounds both its time and the first one's
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,8 @@ class VideoClip(Clip):
         stride: Takes every so-manyth frame.
         fps: Takes the frames that are on screen at this rate, whatever the video's own, which may vary.
         spread: Cuts the whole video into `frames` equal parts and takes a frame of each, as `start` says.
-        start: Where the window begins: "random", "center" or a time in seconds.
+        start: Where the window begins: "random", "center" or a time in seconds. "keyframe" moves a random start
+            back to a key frame, where one fits. That has less to decode, and gives fewer different clips.
         short: What to do if the video ends before the window: "pad" with its last frame, "loop" it, "keep" fewer
             frames, or raise an "error".
         size: Of the result, as one side or (height, width). None keeps the video's.
@@ -60,6 +61,8 @@ class VideoClip(Clip):
         >>> fastshard.Decoder([clip])({"mp4": data})["mp4"].shape  # doctest: +SKIP
         torch.Size([8, 3, 224, 224])
     """
+
+    _named_starts = (*Clip._named_starts, "keyframe")
 
     frames: int
     _: KW_ONLY
@@ -100,8 +103,8 @@ class VideoClip(Clip):
         Args:
             data: The bytes of the file.
         """
-        with open_video(clip.as_bytes(data)) as video:
-            return float(video.times[-1])
+        with closing(readings(clip.as_bytes(data), trusts_header=False)) as videos:
+            return float(next(videos).times[-1])
 
     @functools.cached_property
     def _transform(self) -> ImageTransform:
@@ -109,21 +112,19 @@ class VideoClip(Clip):
         return ImageTransform(size, **{name: getattr(self, name) for name in _IMAGE_OPTIONS})
 
     def _decode(self, data: bytes, start: Start, within: Segment) -> torch.Tensor:
-        with open_video(data) as video:
-            try:
-                return self._take(video, start, within)
-            except WrongTimes:
-                pass
-            video.recount()
-            return self._take(video, start, within)
+        fractions = clip.fractions(start, self.frames if self.spread else 1)
+        with closing(readings(data)) as videos:
+            for video in videos:
+                with suppress(WrongTimes):
+                    return self._take(video, self._choose(video, start, within, fractions))
+        raise ValueError("the file is damaged: it gives other frames each time that it is decoded")
 
-    def _take(self, video: Video, start: Start, within: Segment) -> torch.Tensor:
-        numbers = self._choose(video.times, start, within)
+    def _take(self, video: Video, numbers: NDArray[np.intp]) -> torch.Tensor:
         distinct = sorted(set(numbers.tolist()))
         run, result, geometry = self._transform.run, torch.empty(0), None
-        for number, (pixels, flips) in zip(distinct, _pictures(video.frames(distinct)), strict=True):
+        for number, (pixels, flips) in zip(distinct, pictures_of(video.frames(distinct)), strict=True):
             if geometry is None:
-                geometry = self._geometry(*pixels.shape[1:], flips)
+                geometry = self._geometry(pixels.shape[1], pixels.shape[2], flips)
                 result = torch.empty((len(numbers), *geometry.shape), dtype=self.dtype, device="cpu")
             first, *repeats = np.flatnonzero(numbers == number).tolist()
             run.render(TensorSource(pixels), geometry, result[first])
@@ -137,33 +138,32 @@ class VideoClip(Clip):
             raise ValueError(f"the crop cannot take a video {height} high and {width} wide")
         return geometry
 
-    def _choose(self, times: NDArray[np.float64], start: Start, within: Segment) -> NDArray[np.intp]:
-        """The numbers of the frames. `times` has each frame's, and then the end."""
+    def _choose(self, video: Video, start: Start, within: Segment, fractions: list[float]) -> NDArray[np.intp]:
+        """The numbers of the frames."""
+        times = video.times
         begin, end = within[0] + (0 if isinstance(start, str) else start), min(within[1], times[-1])
         if begin >= end:
             raise clip.past_the_end(start, within, times[-1])
         first = int(_on_screen(times, begin))
-        stop = max(first + 1, int(np.searchsorted(times, end - _ROUNDING)))
+        stop = max(first + 1, int(np.searchsorted(times, end - ROUNDING)))
         steps = np.arange(self.frames)
         if self.spread:
             if not isinstance(start, str):
-                raise ValueError("spread takes a start of 'random' or 'center'; for a part of the video, pass within")
+                raise ValueError("spread takes no start in seconds; for a part of the video, pass within")
             if stop - first >= self.frames:
                 edges = (first + np.arange(self.frames + 1) * (stop - first) // self.frames).tolist()
-                return np.array([low + clip.placed(start, high - low - 1) for low, high in itertools.pairwise(edges)])
+                return np.array([_placed(video, start, *part) for part in zip(fractions, edges, edges[1:])])
         if self.fps is None:
             steps *= self.stride or 1
-            offset = clip.placed(start, stop - first - 1 - int(steps[-1])) if isinstance(start, str) else 0
-            numbers = first + offset + steps
+            numbers = steps + _placed(video, start, fractions[0], first, stop - int(steps[-1]))
             fits, looped = numbers < stop, first + steps % (stop - first)
         else:
             offsets, earliest = steps / self.fps, begin
-            if isinstance(start, str):
-                spare = int(np.searchsorted(times, end - offsets[-1] - _ROUNDING)) - first - 1
-                begin = max(begin, times[first + clip.placed(start, spare)])
+            too_late = int(np.searchsorted(times, end - offsets[-1] - ROUNDING))
+            begin = max(begin, times[_placed(video, start, fractions[0], first, too_late)])
             numbers = _on_screen(times, begin + offsets)
-            fits = (begin + offsets < end - _ROUNDING) | (steps == 0)
-            looped = _on_screen(times, earliest + (offsets + _ROUNDING) % (end - earliest) - _ROUNDING)
+            fits = (begin + offsets < end - ROUNDING) | (steps == 0)
+            looped = _on_screen(times, earliest + (offsets + ROUNDING) % (end - earliest) - ROUNDING)
         if fits.all() or self.short == "keep":
             return np.minimum(numbers[fits], stop - 1)
         if self.short == "error":
@@ -171,32 +171,14 @@ class VideoClip(Clip):
         return np.clip(np.where(fits, numbers, looped if self.short == "loop" else stop - 1), first, stop - 1)
 
 
+def _placed(video: Video, start: Start, fraction: float, low: int, high: int) -> int:
+    number = clip.placed(fraction, low, high)
+    if start != "keyframe":
+        return number
+    if (key := video.key_frame(number)) < low:
+        key = video.key_frame(max(low, high - 1))
+    return max(key, low)
+
+
 def _on_screen(times: NDArray[np.float64], instants: Any) -> Any:
-    return np.searchsorted(times[:-1], instants + _ROUNDING, "right") - 1
-
-
-def _pictures(frames: Iterator[Any]) -> Iterator[tuple[torch.Tensor, tuple[bool, bool]]]:
-    """Each as (3, height, width) at the first one's size, and the horizontal and vertical flip that set it upright."""
-    converter, size = require("av", "media").video.reformatter.VideoReformatter(), None
-    for frame in frames:
-        if size is None:
-            size, (is_turned, flips) = (frame.width, frame.height), _orientation(frame)
-        # The converter takes the range and the matrix of the colours from the frame.
-        plane = converter.reformat(frame, *size, "rgb24", threads=1).planes[0]
-        memory = torch.from_numpy(np.frombuffer(plane, np.uint8))
-        pixels = memory.as_strided((3, size[1], size[0]), (1, plane.line_size, 3))
-        yield pixels.transpose(1, 2) if is_turned else pixels, flips
-
-
-def _orientation(frame: Any) -> tuple[bool, tuple[bool, bool]]:
-    """Whether to transpose the frame, and how to flip it then. A mirrored video's `rotation` would not tell."""
-    try:
-        # `frame.side_data` would tie the frame into a cycle, which keeps its pixels until a collection.
-        matrix = require("av.sidedata.sidedata", "media").SideDataContainer(frame).get("DISPLAYMATRIX")
-    except ValueError:  # the frame also has side data of a kind that PyAV has no name for
-        quarters = round(frame.rotation / 90) % 4
-        return quarters % 2 == 1, (quarters > 1, quarters in (1, 2))
-    if matrix is None:
-        return False, (False, False)
-    a, b, _, c, d = np.frombuffer(matrix, np.int32, 5).tolist()  # (x, y) is shown at (a x + c y, b x + d y)
-    return (True, (c < 0, b < 0)) if abs(b) > abs(a) else (False, (a < 0, d < 0))
+    return np.searchsorted(times[:-1], instants + ROUNDING, "right") - 1

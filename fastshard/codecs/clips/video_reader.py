@@ -1,169 +1,160 @@
-"""Chosen frames of a video, with no more decoding than they depend on.
+"""Three ways to learn when a video's frames are shown, and to get chosen ones: by its header, packets or frames.
 
-The packets are listed first, which costs about a hundredth of decoding them. That gives each frame's true time,
-whatever the header says. A decoder runs on the calling thread, so a fork finds no thread of FFmpeg's to wait for.
+Each is far costlier than the one before. It checks what it assumes, and raises `WrongTimes` to ask for the next.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastshard.codecs import media
+from fastshard.codecs.clips.video_packets import DEEPEST_REORDERING, Packets, WrongTimes, decoder_of
 from fastshard.codecs.extras import require
 from fastshard.codecs.truncation import MATROSKA
 
+ROUNDING = 0.0011  # seconds by which a frame may be off, since Matroska rounds both its time and the first one's
+_INDEXED = ("matroska", "mov")
 # These store when each frame is shown. For the others FFmpeg guesses, and is wrong if frames are reordered.
-_TIMED = ("matroska", "mov", "mpegts")
+_TIMED = (*_INDEXED, "mpegts")
+_FEW_PACKETS = 500  # listing these costs as much as decoding two or three small frames
 _UNSTATED_RATE = 25  # FFmpeg's own assumption
-_DEEPEST_REORDERING = 16  # H.264's limit
 
 
-class WrongTimes(Exception):
-    """The packets do not match the frames. `Video.recount` finds the true times."""
+class Video(Protocol):
+    """Frames are numbered in the order in which they are shown."""
 
-
-@contextmanager
-def open_video(data: bytes) -> Iterator[Video]:
-    # FFmpeg decodes a key frame only to describe a stream. MP4 and Matroska describe theirs, so allow it no decoder.
-    options = {"codec_whitelist": "none"} if data.startswith(b"ftyp", 4) or data.startswith(MATROSKA) else {}
-    with media.open_container(data, "video", **options) as container:
-        yield Video(data, container)
-
-
-class Video:
-    """Frames are numbered in the order in which they are shown. `times` has each one's, and then the end, from zero."""
-
-    def __init__(self, data: bytes, container: Any) -> None:
-        self._data, self._stream = data, _picture_stream(container)
-        self._packets = [packet for packet in container.demux(self._stream) if packet.size]
-        if any(packet.is_corrupt for packet in self._packets):
-            raise ValueError("the file is cut short or damaged: a frame is incomplete")
-        self._decoder = _prepared(self._stream)
-        shown = self._shown()
-        stamps = [self._packets[place].pts for place in shown]
-        is_timed = media.format_of(container) in _TIMED or not self._decoder.has_b_frames
-        self._seeks = is_timed and None not in stamps and len(set(stamps)) == len(stamps) > 0
-        if self._seeks:
-            self._places = sorted(shown, key=lambda place: self._packets[place].pts)
-            self._is_reordered = self._places != shown
-            self._set_times(sorted(stamps), self._packets[self._places[-1]].duration)
-        elif self._packets:
-            self._set_times([None] * len(self._packets), None)
-        else:
-            raise ValueError("the video has no frames")
+    times: NDArray[np.float64]  # of each frame, and then of the end, in seconds from the first
 
     def frames(self, numbers: list[int]) -> Iterator[Any]:
-        """PyAV's frames for these ascending numbers. Raises `WrongTimes`."""
-        return self._sought(numbers) if self._seeks else self._counted(numbers)
+        """PyAV's frames for these ascending numbers."""
 
-    def recount(self) -> None:
-        """Takes the times from a decode of everything, and gives up seeking."""
-        stamps = [(frame.pts, frame.duration) for frame in self._every_frame()]
-        if not stamps:
-            raise ValueError("the video has no frames")
-        self._seeks = False
-        self._set_times([stamp for stamp, _ in stamps], stamps[-1][1])
+    def key_frame(self, number: int) -> int:
+        """The last frame up to this one that is as cheap to get as any."""
 
-    def _shown(self) -> list[int]:
-        """The places of the packets that give a frame. A trimmed video begins with some that cannot, or must not."""
-        packets, is_vp8 = self._packets, self._decoder.name in ("vp8", "libvpx")
-        key = next((place for place, packet in enumerate(packets) if packet.is_keyframe), 0)
-        return [
-            place
-            for place, packet in enumerate(packets[key:], key)
-            if not packet.is_discard
-            and (packet.pts or 0) >= (packets[key].pts or 0)
-            and (not is_vp8 or memoryview(packet)[0] & 0x10)  # the bit that says to show it
-        ]
 
-    def _set_times(self, stamps: list[Any], last_duration: int | None) -> None:
-        stream = self._stream
-        period = 1 / float(stream.guessed_rate or stream.average_rate or _UNSTATED_RATE)
-        if None in stamps or np.any(np.diff(stamps) <= 0):
-            self.times = np.arange(len(stamps) + 1) * period
-            return
-        times = (np.array(stamps, np.float64) - stamps[0]) * float(stream.time_base)
-        last = float(last_duration * stream.time_base) if last_duration and last_duration > 0 else period
-        self.times = np.append(times, times[-1] + last)
+def readings(data: bytes, trusts_header: bool = True) -> Generator[Video, None, None]:
+    """Ever surer readings of one file. Each lasts until the next is asked for."""
+    with _opened(data) as stream:
+        is_long = trusts_header and _stated_frames(stream) > _FEW_PACKETS
+        with suppress(WrongTimes):
+            yield _ByHeader(stream) if is_long else _by_packets(data, stream)
+    if is_long:
+        with _opened(data) as stream:
+            yield _by_packets(data, stream)
+    with _opened(data, probes=True) as stream:
+        stamps = [(frame.pts, frame.duration) for frame in _every_frame(stream)]
+        times = _times(stream, [stamp for stamp, _ in stamps], stamps[-1][1] if stamps else None)
+    yield _ByFrames(data, times)
 
-    def _sought(self, numbers: list[int]) -> Iterator[Any]:
-        packets, wanted = self._packets, [self._places[number] for number in numbers]
-        stamps = iter([packets[place].pts for place in wanted])
-        awaited, needed = next(stamps), set(wanted)
-        if self._is_reordered and self._decoder.name == "h264":
-            # Probing would have told it. Left to find out by itself, the decoder may drop a frame.
-            self._decoder.reorder_depth = max(self._decoder.reorder_depth, self._reorder_depth())
-        try:
-            for first, last in self._stretches(wanted):
-                latest = None
-                for frame in self._decode(first, last, needed):
-                    if frame.is_corrupt or frame.pts is None or (latest is not None and frame.pts <= latest):
-                        raise WrongTimes
-                    latest = frame.pts
-                    if latest == awaited:
-                        yield frame
-                        awaited = next(stamps, None)
-        except require("av", "media").FFmpegError as error:
-            raise WrongTimes from error  # not every packet that is marked as a key frame is a place to start
-        if awaited is not None:
+
+class _ByHeader:
+    """Takes the rate to be constant, and lists only the packets around the chosen frames."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, first = stream, next(stream.container.demux(stream))
+        self._origin = stream.start_time if first.is_discard else first.pts
+        if not first.is_keyframe or self._origin is None:
             raise WrongTimes
+        self._step = _period(stream) / float(stream.time_base)
+        # The stated length may be the sound's, so the last packets have to say where the pictures end.
+        last = self._read(_stated_frames(stream), math.inf).stamps[-1]
+        if not 0 < (count := round((last - self._origin) / self._step) + 1) <= _stated_frames(stream) + 1:
+            raise WrongTimes
+        self.times = np.arange(count + 1, dtype=np.float64) * _period(stream)
 
-    def _reorder_depth(self) -> int:
-        """The most frames that are decoded before some frame and shown after it."""
-        places = np.array(self._places)
-        overtaken = np.zeros(len(places), np.int64)
-        for distance in range(1, min(len(places), 2 * _DEEPEST_REORDERING)):
-            overtaken[:-distance] += places[distance:] < places[:-distance]
-        return min(int(overtaken.max()), _DEEPEST_REORDERING)
+    def frames(self, numbers: list[int]) -> Iterator[Any]:
+        for group in np.split(numbers, np.flatnonzero(np.diff(numbers) > _FEW_PACKETS) + 1):
+            packets, offset = self._around(int(group[0]), int(group[-1]))
+            yield from packets.frames((group - offset).tolist())
 
-    def _stretches(self, wanted: list[int]) -> list[list[int]]:
-        """The first and last packet of each run to decode, from a key frame to the last wanted one that needs it."""
-        packets = self._packets
-        stretches: list[list[int]] = []
-        for place in wanted:
-            key, reached = place, stretches[-1][1] if stretches else -1
-            # A frame that is shown before its key frame depends on the frames before that one too.
-            while key > max(reached, 0) and not (packets[key].is_keyframe and packets[key].pts <= packets[place].pts):
-                key -= 1
-            if key <= reached:
-                stretches[-1][1] = max(reached, place)
-            else:
-                stretches.append([key, place])
-        return stretches
+    def key_frame(self, number: int) -> int:
+        return max(0, round((self._seek(number)[0].pts - self._origin) / self._step))
 
-    def _decode(self, first: int, last: int, wanted: set[int]) -> Iterator[Any]:
-        decoder, skips = self._decoder, self._is_reordered and _knows_unreferenced_frames(self._decoder)
-        for place in range(first, last + 1):
-            if skips:
-                decoder.skip_frame = "DEFAULT" if place in wanted else "NONREF"
-            yield from decoder.decode(self._packets[place])
-        if not self._is_reordered:
-            # If the decoder expects reordering all the same, the times may be false. The next frames will show it.
-            for packet in self._packets[last + 1 : last + 1 + decoder.reorder_depth]:
-                yield from decoder.decode(packet)
-        yield from decoder.decode(None)
-        decoder.flush_buffers()
+    def _stamp(self, number: Any) -> Any:
+        return self._origin + number * self._step
 
-    def _counted(self, numbers: list[int]) -> Iterator[Any]:
+    def _seek(self, number: int) -> tuple[Any, Iterator[Any]]:
+        """A key frame that is shown no later than this one, and the packets after it."""
+        container, latest = self._stream.container, self._stamp(number + 0.5)
+        # MP4's index has the times of decoding, so it may lead to a key frame that is shown too late.
+        for lead in (0, DEEPEST_REORDERING):
+            with suppress(require("av", "media").FFmpegError):
+                container.seek(int(latest - lead * self._step), stream=self._stream)
+                key = next(packets := container.demux(self._stream))
+                if key.is_keyframe and key.pts is not None and key.pts <= latest:
+                    return key, packets
+        raise WrongTimes
+
+    def _read(self, first: int, last: float) -> Packets:
+        (key, rest), beyond = self._seek(first), self._stamp(last + DEEPEST_REORDERING)
+        try:
+            listed = _listed(itertools.chain([key], itertools.takewhile(lambda each: (each.pts or 0) < beyond, rest)))
+        except require("av", "media").FFmpegError as error:
+            raise WrongTimes from error
+        return Packets(listed, decoder_of(self._stream))
+
+    def _around(self, first: int, last: int) -> tuple[Packets, int]:
+        """The packets of these frames, and the number of their first frame."""
+        packets = self._read(first, last)
+        skipped = bisect.bisect(packets.stamps, self._stamp(first - 0.5))
+        # One more, to see that the last is on screen for as long as the others, or that the video ends there.
+        found = np.array(packets.stamps[skipped : skipped + last - first + 2])
+        expected = self._stamp(np.arange(first, min(last + 2, len(self.times) - 1)))
+        if len(found) != len(expected) or np.abs(found - expected).max() * self._stream.time_base > ROUNDING:
+            raise WrongTimes
+        return packets, first - skipped
+
+
+class _ByPackets:
+    def __init__(self, stream: Any, packets: Packets) -> None:
+        self._packets, self.frames = packets, packets.frames
+        self.times = _times(stream, packets.stamps, packets.packet(-1).duration)
+
+    def key_frame(self, number: int) -> int:
+        return next((earlier for earlier in range(number, 0, -1) if self._packets.packet(earlier).is_keyframe), 0)
+
+
+class _ByFrames:
+    """Decodes from the start, and counts."""
+
+    def __init__(self, data: bytes, times: NDArray[np.float64]) -> None:
+        self._data, self.times = data, times
+
+    def frames(self, numbers: list[int]) -> Iterator[Any]:
         wanted, count = set(numbers), 0
-        for count, frame in enumerate(itertools.islice(self._every_frame(), numbers[-1] + 1), 1):
-            if count - 1 in wanted:
-                yield frame
+        with _opened(self._data, probes=True) as stream:
+            for count, frame in enumerate(itertools.islice(_every_frame(stream), numbers[-1] + 1), 1):
+                if count - 1 in wanted:
+                    yield frame
         if count <= numbers[-1]:
             raise WrongTimes
 
-    def _every_frame(self) -> Iterator[Any]:
-        with media.open_container(self._data, "video") as container:
-            _prepared(stream := _picture_stream(container))
-            for number, frame in enumerate(container.decode(stream)):
-                if frame.is_corrupt:
-                    raise ValueError(f"the file is damaged at frame {number:,}")
-                yield frame
+    def key_frame(self, number: int) -> int:
+        return number
+
+
+def _by_packets(data: bytes, stream: Any) -> Video:
+    listed, decoder = _listed(stream.container.demux(stream)), decoder_of(stream)
+    if media.format_of(stream.container) in _TIMED or not decoder.has_b_frames:
+        with suppress(WrongTimes):
+            return _ByPackets(stream, Packets(listed, decoder))
+    return _ByFrames(data, _times(stream, [None] * len(listed), None))  # a packet is usually a frame
+
+
+@contextmanager
+def _opened(data: bytes, probes: bool = False) -> Iterator[Any]:
+    # FFmpeg decodes a key frame only to describe a stream. MP4 and Matroska describe theirs, so allow it no decoder.
+    is_described = not probes and (data.startswith(b"ftyp", 4) or data.startswith(MATROSKA))
+    with media.open_container(data, "video", **({"codec_whitelist": "none"} if is_described else {})) as container:
+        yield _picture_stream(container)
 
 
 def _picture_stream(container: Any) -> Any:
@@ -174,17 +165,40 @@ def _picture_stream(container: Any) -> Any:
     raise ValueError("the file has a cover picture, but no video stream")
 
 
-def _prepared(stream: Any) -> Any:
-    decoder = stream.codec_context
-    decoder.thread_count = 1
-    if decoder.name == "hevc":  # the others mark the frames in which they have hidden damage
-        decoder.options = {"err_detect": "explode"}
-    return decoder
+def _listed(packets: Iterable[Any]) -> list[Any]:
+    listed = [packet for packet in packets if packet.size]
+    if any(packet.is_corrupt for packet in listed):
+        raise ValueError("the file is cut short or damaged: a frame is incomplete")
+    return listed
 
 
-def _knows_unreferenced_frames(decoder: Any) -> bool:
-    """Whether the frames that it would skip as "NONREF" are sure not to be needed for others."""
-    if decoder.name == "hevc":  # where there are several temporal layers, the mark holds only within one
-        header = decoder.extradata or b""
-        return len(header) > 22 and header[0] == 1 and header[21] >> 3 & 7 == 1
-    return decoder.name == "h264"
+def _every_frame(stream: Any) -> Iterator[Any]:
+    decoder_of(stream)
+    for number, frame in enumerate(stream.container.decode(stream)):
+        if frame.is_corrupt:
+            raise ValueError(f"the file is damaged at frame {number:,}")
+        yield frame
+
+
+def _period(stream: Any) -> float:
+    return 1 / float(stream.guessed_rate or stream.average_rate or _UNSTATED_RATE)
+
+
+def _stated_frames(stream: Any) -> int:
+    """Zero unless the file has an index, and a believable length."""
+    container = stream.container
+    if media.format_of(container) not in _INDEXED:
+        return 0
+    seconds = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
+    frames = round(seconds / _period(stream))
+    return frames if frames < (container.size or 0) // 8 else 0
+
+
+def _times(stream: Any, stamps: list[Any], last_duration: int | None) -> NDArray[np.float64]:
+    if not stamps:
+        raise ValueError("the video has no frames")
+    if None in stamps or np.any(np.diff(stamps) <= 0):
+        return np.arange(len(stamps) + 1, dtype=np.float64) * _period(stream)
+    times = (np.array(stamps, np.float64) - stamps[0]) * float(stream.time_base)
+    last = float(last_duration * stream.time_base) if last_duration and last_duration > 0 else _period(stream)
+    return np.append(times, times[-1] + last)
