@@ -40,6 +40,7 @@ RECIPES = {
     "albumentations": Recipe(["albumentations"], "import albumentations"),
     "spdl": Recipe(["spdl"], "import spdl.io, spdl.pipeline"),
     "litdata": Recipe(["litdata"], "import litdata"),
+    "torchcodec": Recipe(["--no-deps torchaudio torchcodec"], "import torchaudio, torchcodec.decoders"),
     "torchdata": Recipe(["torchdata"], "import torchdata.nodes"),
     "energon": Recipe(["megatron-energon"], "import megatron.energon"),
     "datasets": Recipe(["torchcodec datasets"], "import datasets"),

@@ -1,7 +1,8 @@
 """Install each peer that needs one in an environment of its own, which shares this one's torch.
 
 Pillow-SIMD needs the headers of libjpeg and zlib. FFCV needs Debian's pkg-config, libturbojpeg0-dev and
-libopencv-dev, and SPDL its libavdevice59 and libavfilter8. A peer that fails to install is reported and skipped.
+libopencv-dev, and SPDL and torchcodec its libavdevice59 and libavfilter8. A peer that fails to install is reported
+and skipped.
 """
 
 import argparse
