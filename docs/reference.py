@@ -37,6 +37,8 @@ MEMBERS = {
     "ShardWriter": "write finish next_stream close abort",
     "PipelineStage": "run",
     "Stage": "count",
+    "AudioClip": "duration",
+    "VideoClip": "duration",
     "FluidInterface": " ".join(name for name in vars(fastshard.FluidInterface) if name[0] != "_" and name != "compose"),
 }
 # Objects that have no docstring of their own.

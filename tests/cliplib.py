@@ -1,12 +1,25 @@
 """Sound and video files for the tests of clips, and what a plain decode from start to end makes of them."""
 
 import functools
+import gc
 import io
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 import soundfile
+
+import fastshard
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_ffmpeg_threads_are_left():
+    """The references' encoders and resamplers become garbage that would hang the next forked child to collect it."""
+    yield
+    while gc.collect():
+        pass
 
 
 class Pipe(io.BytesIO):
@@ -64,7 +77,7 @@ def pictures(count, height=48, width=64):
     return (128 + 100 * np.stack(planes, axis=-1)).astype(np.uint8)
 
 
-def ffmpeg_video(format, codec, frames=None, *, times=None, pipe=False, muxing=None, tags=None, matrix=None, **options):
+def ffmpeg_video(format, codec, frames=None, *, times=None, pipe=False, muxing=None, tags=None, **options):
     """`times` are in 25ths of a second. `tags` are set on the encoder, and `options` passed to it."""
     frames, file = pictures(40) if frames is None else frames, Pipe() if pipe else io.BytesIO()
     with av.open(file, "w", format=format, container_options=muxing or {}) as container:
@@ -72,8 +85,6 @@ def ffmpeg_video(format, codec, frames=None, *, times=None, pipe=False, muxing=N
         stream.height, stream.width, stream.codec_context.thread_count = *frames.shape[1:3], 1
         for name, value in (tags or {}).items():
             setattr(stream.codec_context, name, value)
-        if matrix:
-            stream.set_display_matrix([value << 16 for value in (*matrix[:2], 0, *matrix[2:], 0, 0, 0, 1 << 14)])
         convert = av.video.reformatter.VideoReformatter().reformat
         for time, pixels in zip(times or range(len(frames)), frames):
             if pixels.ndim == 2:  # the planes of yuv420p
@@ -103,3 +114,13 @@ def remuxed(data, format, change):
             packet.stream = stream
             target.mux(packet)
     return file.getvalue()
+
+
+def write_examples():
+    """The files that the manual names, in the current folder."""
+    Path("cat.mp4").write_bytes(video := ffmpeg_video("mp4", "mpeg4"))
+    speech = {"flac": sndfile("FLAC"), "json": {"begin": 0.5, "end": 2}}
+    for name, fields in ("speech.tar", speech), ("videos.tar", {"mp4": video}):
+        with fastshard.TarWriter(name) as writer:
+            for number in range(8):
+                writer.write({"__key__": str(number), **fields})

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 import psutil
 import pytest
+from cliplib import ffmpeg_video, sndfile
 
 ROOT = Path(__file__).parent.parent
 
@@ -148,3 +149,12 @@ def test_a_peer_may_differ_only_as_it_declares(monkeypatch, dtype, labels, patte
     work = tally([(np.zeros((len(labels), 4), dtype), np.array(labels))])
     found = departures("peer", work, 3, ["0: float32[4]", "1: int64[]"], pattern)
     assert found[0].startswith(complaint) if complaint else not found
+
+
+def test_the_clips_benchmark_compares_equal_clips(tmp_path):
+    (video := tmp_path / "a.mp4").write_bytes(ffmpeg_video("mp4", "libx264"))
+    (sound := tmp_path / "a.flac").write_bytes(sndfile("FLAC", seconds=5))
+    command = [sys.executable, "-m", "benchmarks.clips", video, sound, "--clips", "2", "--data", tmp_path]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.stdout.count("| a.mp4 |") == run.stdout.count("| a.flac |") == 2

@@ -16,6 +16,7 @@ import pytest
 import servers
 import torch
 import yaml
+from cliplib import write_examples
 from shardlib import image_fields, jpeg, make_shards
 from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms as T
@@ -151,6 +152,7 @@ def workplace(tmp_path, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(jpeg(number))
     Path("labels.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in photos))
+    write_examples()
 
 
 @pytest.fixture

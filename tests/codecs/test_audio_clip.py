@@ -9,7 +9,7 @@ import pytest
 import scipy.signal
 import soundfile
 import torch
-from cliplib import ffmpeg_sound, sndfile, tones, whole_sound
+from cliplib import ffmpeg_sound, no_ffmpeg_threads_are_left, sndfile, tones, whole_sound  # noqa: F401
 
 import fastshard
 from fastshard import AudioClip

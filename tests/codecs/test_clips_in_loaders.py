@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from cliplib import ffmpeg_sound, ffmpeg_video, sndfile
+from cliplib import ffmpeg_sound, ffmpeg_video, no_ffmpeg_threads_are_left, sndfile  # noqa: F401
 
 import fastshard
 from fastshard import AudioClip, VideoClip
@@ -65,6 +65,9 @@ def test_a_damaged_file_is_named_and_can_be_skipped(tmp_path, fields, field):
 
     with pytest.raises(fastshard.DecodingError, match=rf"'{field}' of sample 'clip1' in .*clips.tar: .*cut short"):
         keys()
+    with pytest.raises(ValueError, match="cut short") as raised:
+        list(fastshard.DataLoader(fastshard.WebDataset(shard, shardshuffle=False).map(by_hand), None))
+    assert "'clip1'" in "".join(raised.value.__notes__)
     assert keys(handler=fastshard.ignore_and_continue) == ["clip0", "clip2"]
 
 
@@ -73,8 +76,13 @@ def test_any_damage_gives_a_clip_or_a_value_error_and_leaves_nothing_behind(fiel
     files += [(AUDIO, data) for data in (fields["mp3"], fields["flac"], sndfile("WAV"), ffmpeg_sound("ogg", "libopus"))]
     shapes = [clip(data).shape for clip, data in files]
     random, process, failures = np.random.default_rng(0), psutil.Process(), 0
+
+    def held():
+        objects = sum(type(each).__name__ in ("VideoFrame", "InputContainer") for each in gc.get_objects())
+        return np.array([process.num_threads(), process.num_fds(), objects])
+
     gc.collect()
-    before = process.num_threads(), process.num_fds()
+    before = held()
     gc.disable()
     try:
         for ((clip, data), shape), reach in itertools.product(zip(files, shapes), [60, 1000, 10**9] * 10):
@@ -84,8 +92,7 @@ def test_any_damage_gives_a_clip_or_a_value_error_and_leaves_nothing_behind(fiel
                 assert clip(damaged.tobytes()).shape == shape
             except ValueError:
                 failures += 1
-        assert process.num_threads() <= before[0] and process.num_fds() <= before[1]
-        assert not [kind for kind in map(type, gc.get_objects()) if kind.__name__ in ("VideoFrame", "InputContainer")]
+        assert (held() <= before).all()
     finally:
         gc.enable()
     assert failures > 20

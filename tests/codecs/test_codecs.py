@@ -1,6 +1,5 @@
 """The formats other than images and pickles, and the chain of handlers, against webdataset."""
 
-import gc
 import gzip
 import io
 import pickle
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset as wds
+from cliplib import no_ffmpeg_threads_are_left  # noqa: F401
 
 import fastshard
 from fastshard import codecs
@@ -308,14 +308,6 @@ def test_audio_decodes_to_the_samples_written(length):
     waveform, rate = decode("wav", stream.getvalue(), codecs.torch_audio)
     assert rate == 8000
     assert torch.equal(waveform, torch.from_numpy(samples.T / np.float32(2**15)))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def no_ffmpeg_threads_are_left():
-    """The references' encoders and resamplers become garbage that would hang the next forked child to collect it."""
-    yield
-    while gc.collect():
-        pass
 
 
 @pytest.mark.parametrize("layout", ["mono", "stereo", "7.1"])

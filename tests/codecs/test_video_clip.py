@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import struct
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
-from cliplib import ffmpeg_sound, ffmpeg_video, pictures, remuxed, whole_video
+from cliplib import ffmpeg_sound, ffmpeg_video, no_ffmpeg_threads_are_left, pictures, remuxed, whole_video  # noqa: F401
 from torchvision import transforms as T
 
 from fastshard import VideoClip
@@ -142,7 +143,7 @@ def test_times_that_matroska_rounds_still_give_each_frame_once(either_length):
         return packets
 
     data = remuxed(video()[0], "matroska", at_30_a_second)
-    np.testing.assert_array_equal(VideoClip(40, fps=29.97, short="error", dtype=torch.uint8)(data), video()[1])
+    np.testing.assert_array_equal(VideoClip(40, fps=29.97, start=0, short="error", dtype=torch.uint8)(data), video()[1])
 
 
 @pytest.mark.parametrize("options", [{"stride": 11}, {"fps": 25 / 11}])
@@ -202,7 +203,8 @@ def test_half_precision():
     ],
 )
 def test_a_turned_or_mirrored_video_comes_upright(matrix, upright, monkeypatch):
-    expected = upright(whole_video(data := h264(matrix=matrix)))[25:27]
+    data, expected = bytearray(video()[0]), upright(video()[1])[25:27]
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *(n << 16 for n in (*matrix[:2], 0, *matrix[2:])))
     np.testing.assert_array_equal(VideoClip(2, start=1, dtype=torch.uint8)(data), expected)
     resized = PIL.Image.fromarray(expected[0].transpose(1, 2, 0)).resize((20, 30), PIL.Image.BILINEAR)
     clip = VideoClip(1, start=1, size=(30, 20), dtype=torch.uint8)(data)

@@ -58,7 +58,8 @@ class VideoClip(Clip):
 
     Examples:
         >>> clip = fastshard.VideoClip(8, stride=4, size=224, crop="random_resized", hflip=0.5)
-        >>> fastshard.Decoder([clip])({"mp4": data})["mp4"].shape  # doctest: +SKIP
+        >>> with open("cat.mp4", "rb") as file:
+        ...     clip(file.read()).shape
         torch.Size([8, 3, 224, 224])
     """
 
