@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import struct
 from unittest import mock
 
@@ -41,12 +42,46 @@ def check_jpeg(data):
     return True
 
 
+def check_markers(data):
+    """Pillow loads what is called sure to decode, unless it refuses the metadata, and reads a plain header alike."""
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    from fastshard.vision._markers import plain_header, will_decode
+
+    header, is_sure = plain_header(data), will_decode(data)
+    try:
+        file = JpegImageFile(io.BytesIO(data))
+    except Exception:
+        assert header is None
+        return
+    if header is not None:
+        size, components, (_, progressive), comment = header
+        assert (size, components, comment) == (file.size, file.layers, file.info.get("comment"))
+        assert progressive == ("progressive" in file.info)
+    if is_sure and file.width * file.height <= 1 << 20:
+        file.load()
+
+
+def in_any_build(check):
+    """Lets the input's length choose the instruction set."""
+
+    def checked(data):
+        from fastshard.vision.jpeg import seeking
+        from fastshard.vision.jpeg._scan import instruction_sets
+
+        build = instruction_sets()[len(data) % len(instruction_sets())]
+        with mock.patch.multiple(seeking, **{name: seeking.load(name, build) for name in ("region", "survey")}):
+            check(data)
+
+    return checked
+
+
 def jpeg_seeds():
     from jpeg_writer import write_jpeg
     from vision_reference import encode, picture
 
     flavours = [{}, {"progressive": True}, {"restart_marker_blocks": 2}, {"icc_profile": b"p" * 20, "dpi": (72, 72)}]
-    flavours.append({"restart_marker_rows": 1})
+    flavours.append({"restart_marker_rows": 1, "comment": b"a cat"})
     images = [(picture(81, 37), subsampling) for subsampling in range(3)] + [(picture(81, 37).convert("L"), 0)]
     return [
         *(

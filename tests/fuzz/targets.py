@@ -10,7 +10,8 @@ import zlib
 from unittest import mock
 
 import numpy as np
-from fuzz.jpegs import check_jpeg, check_points, jpeg_seeds, points_seeds
+from fuzz.jpegs import check_jpeg, check_markers, check_points, in_any_build, jpeg_seeds, points_seeds
+from fuzz.pngs import check_png, png_seeds
 from shardlib import special, tar_bytes
 
 from fastshard.errors import ShardError
@@ -140,6 +141,8 @@ def index_seeds():
 TARGETS = {
     "tar": (check_tar, tar_seeds),
     "index": (check_index, index_seeds),
-    "jpeg": (check_jpeg, jpeg_seeds),
-    "points": (check_points, points_seeds),
+    "jpeg": (in_any_build(check_jpeg), jpeg_seeds),
+    "markers": (check_markers, jpeg_seeds),
+    "points": (in_any_build(check_points), points_seeds),
+    "png": (check_png, png_seeds),
 }
