@@ -11,7 +11,7 @@ from fastshard.errors import redacted
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser)
-    parser.add_argument("--missing", action="store_true", help="keep the indexes that are fresh")
+    parser.add_argument("--missing", action="store_true", help="keep the indexes and seek points that are fresh")
     parser.add_argument("--force", action="store_true", help="also replace a fresh index whose checksums differ")
     parser.add_argument("--seek-points", action="store_true", help="also store where each JPEG's blocks begin")
     parser.add_argument(
@@ -21,17 +21,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fastshard.shards.indexing import index_shard, reading_threads
-    from fastshard.shards.seekpoints import write_seek_points
+    from fastshard.shards.seekpoints import has_newer_points, shards_for_points, write_seek_points
     from fastshard.shards.sidecars import stream_index
     from fastshard.shards.threads import in_threads
 
     urls, options = named_shards(args)
+    with_points = set(shards_for_points(urls) if args.seek_points else ())
 
     def index(url: str) -> dict:
         try:
             kept = stream_index(url, options)[0] if args.missing else None
             samples = kept.samples if kept else index_shard(url, args.require_end, args.storage_options, args.force)
-            if args.seek_points:
+            if url in with_points and not (kept and has_newer_points(url)):
                 write_seek_points(url, options)
             return {"shard": redacted(url), "samples": samples, "kept": kept is not None}
         except (ValueError, OSError) as error:

@@ -104,7 +104,7 @@ def _decoder() -> Decoder:
 
 @contextlib.contextmanager
 def _bad_indexes_noted() -> Iterator[None]:
-    """A reader only warns of a stale or damaged index. Here it is a problem."""
+    """A reader at most warns of a stale or damaged index or file of seek points. Here it is a problem."""
     with warnings.catch_warnings():
         show = warnings.showwarning
 
@@ -123,6 +123,7 @@ def _check(url: str, options: ReadOptions, decoder: Decoder | None) -> Checked:
     import numpy as np
 
     from fastshard.shards._samples import key_hash
+    from fastshard.shards.seekpoints import check_seek_points
 
     checked = _current.checked = Checked(url)
     keys = []
@@ -134,6 +135,8 @@ def _check(url: str, options: ReadOptions, decoder: Decoder | None) -> Checked:
             keys.append(item["__key__"])
             if decoder is not None:
                 _decode(item, decoder, checked)
+        if not checked.problems:  # a damaged shard cannot say what its points should be
+            check_seek_points(url, options)
     except (ValueError, OSError) as error:
         checked.note(error)
     if checked.hashes is None:

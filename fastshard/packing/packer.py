@@ -31,7 +31,7 @@ from fastshard.packing.tasks import Progress, Runner, Tick, no_progress
 from fastshard.packing.tree import Tree
 from fastshard.packing.writing import Split, Writer, nothing_to_pack
 from fastshard.shards.grouping import ReadOptions
-from fastshard.shards.seekpoints import write_seek_points
+from fastshard.shards.seekpoints import shards_for_points, write_seek_points
 from fastshard.storage.files import local_path
 from fastshard.storage.schemes import is_remote
 from fastshard.storage.store import Store
@@ -180,6 +180,7 @@ def pack(
                 results[name], reused[name] = writer.write(found[name], targets[name], source.left_out, source.notes)
     if seek_points:
         urls = [targets[name].folder.path(shard["name"]) for name in found for shard in results[name]["shards"]]
+        urls = shards_for_points(urls)
         runner.run([functools.partial(_add_points, url, options) for url in urls], len(urls), "shard", "seek points")
     return combined({name: _finished(reports[name], targets[name], results[name], reused[name]) for name in found})
 

@@ -30,7 +30,7 @@ from fastshard.shards.indexfile import (
 )
 from fastshard.shards.remote import decompressed_copy
 from fastshard.shards.scan import Scan, scan_headers
-from fastshard.shards.seekpoints import write_seek_points
+from fastshard.shards.seekpoints import shards_for_points, write_seek_points
 from fastshard.shards.sidecars import ABSENT_REMOTELY, TAIL, probe, sidecar_path
 from fastshard.shards.threads import SCAN_THREADS, in_threads
 from fastshard.storage.copies import fill_copy
@@ -70,13 +70,16 @@ def build_index(
         64
     """
 
+    shards = expand_urls(urls, storage_options)
+    with_points = set(shards_for_points(shards) if seek_points else ())
+
     def index(url: str) -> int:
         samples = index_shard(url, require_end, storage_options, force)
-        if seek_points:
+        if url in with_points:
             write_seek_points(url, ReadOptions(require_end=require_end, store=Store(storage_options)))
         return samples
 
-    return sum(in_threads(index, expand_urls(urls, storage_options), reading_threads()))
+    return sum(in_threads(index, shards, reading_threads()))
 
 
 def core_count() -> int:

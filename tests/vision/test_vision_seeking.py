@@ -23,8 +23,7 @@ FIND_POINTS = seeking.survey.find_points
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(seeking.Budget, "MOST", 1e9)  # however busy the machine is
-    monkeypatch.setattr(seeking, "budget", seeking.Budget())
+    monkeypatch.setattr(seeking.Budget, "is_open", lambda self: True)  # however slow the disk is
     return tmp_path / "fastshard" / "seek-points"
 
 
@@ -153,21 +152,6 @@ def test_racing_writers_lose_records_at_worst(monkeypatch):
     with multiprocessing.get_context("fork").Pool(3) as pool:
         pool.map_async(store_all, [keys(3000)[start::3] for start in range(3)]).get(60)
     assert {cache.load(key, 144) == key * 9 for key in keys(3000) if cache.load(key, 144)} == {True}
-
-
-def test_a_slow_cache_is_left_alone_until_its_time_is_earned_back(monkeypatch):
-    clock, asked = [0.0], []
-
-    def slow_load(key, size):
-        clock[0] += 0.01
-        asked.append(key)
-
-    monkeypatch.setattr(seeking.Budget, "MOST", 0.1)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(cache, "load", slow_load)
-    scan, points, photos = open_jpeg(PHOTO, None).scan(), points_of(PHOTO), 2000
-    assert all(seeking.points_for(PHOTO, scan) == points for _ in range(photos))
-    assert len(asked) == pytest.approx((0.1 + photos * len(PHOTO) * seeking.Budget.PER_BYTE) / 0.01, abs=1)
 
 
 def test_no_descriptor_stays_open():

@@ -14,6 +14,11 @@ def key_of(photo: bytes | bytearray | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(photo, VERSION)
 
 
+def key_if_stored(photo: bytes | bytearray | memoryview) -> bytes | None:
+    """None for a photo whose points are not worth storing."""
+    return key_of(photo) if len(photo) >= LEAST_PHOTO_SIZE else None
+
+
 def seal(key: bytes, points: bytes) -> bytes:
     return xxhash.xxh3_64_digest(key + points) + points
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import time
 from typing import TYPE_CHECKING
 
 from fastshard.vision.builds import load_build
 from fastshard.vision.jpeg import cache, shelf
 from fastshard.vision.jpeg._scan import RowReader, Scan
-from fastshard.vision.jpeg.records import LEAST_PHOTO_SIZE, key_of
+from fastshard.vision.jpeg.budget import Budget, SurveyTime
+from fastshard.vision.jpeg.records import key_if_stored
 
 load = functools.partial(load_build, "fastshard.vision.jpeg")
 
@@ -19,38 +19,32 @@ else:
     region, survey = load("region"), load("survey")
 
 
-class Budget:
-    """The time that stored points may still cost. On a slow disk or a network's, finding them anew is quicker."""
+STORE_SURVEYS = 2  # what storing points may take, since they pay back in each later epoch
 
-    MOST = 0.1  # seconds
-    PER_BYTE = 0.3e-9  # of each photo: about a quarter of what finding its points takes
+
+class Finder:
+    """Asks the files beside the shards, then the cache, and then surveys. Each may be on a disk of its own speed."""
 
     def __init__(self) -> None:
-        self.seconds = self.MOST
+        self._survey_time = SurveyTime()
+        self._shelf, self._loads, self._stores = Budget(), Budget(), Budget()
 
-    def allows(self, size: int) -> bool:
-        self.seconds = min(self.seconds + size * self.PER_BYTE, self.MOST)
-        return self.seconds > 0
+    def points_for(self, photo: bytes | bytearray | memoryview, scan: Scan) -> bytes | None:
+        """None if the scan is flawed."""
+        if (key := key_if_stored(photo)) is None:
+            return survey.find_points(scan)
+        allowance, size = self._survey_time.of(len(photo)), scan.points_size
+        if self._shelf.is_open() and (points := self._shelf.spend(allowance, shelf.load, key, size)):
+            return points
+        if (asks_cache := self._loads.is_open()) and (points := self._loads.spend(allowance, cache.load, key, size)):
+            return points
+        points = self._survey_time.measure(len(photo), survey.find_points, scan)
+        if points is not None and asks_cache and self._stores.is_open():
+            self._stores.spend(STORE_SURVEYS * allowance, cache.store, key, points)
+        return points
 
-    def charge(self, start: float) -> None:
-        self.seconds -= time.perf_counter() - start
 
-
-budget = Budget()
-
-
-def points_for(photo: bytes | bytearray | memoryview, scan: Scan) -> bytes | None:
-    """None if the scan is flawed."""
-    if len(photo) < LEAST_PHOTO_SIZE or not budget.allows(len(photo)):
-        return survey.find_points(scan)
-    key, start = key_of(photo), time.perf_counter()
-    points = shelf.load(key, scan.points_size) or cache.load(key, scan.points_size)
-    budget.charge(start)
-    if points is None and (points := survey.find_points(scan)) is not None:
-        start = time.perf_counter()
-        cache.store(key, points)
-        budget.charge(start)
-    return points
+points_for = Finder().points_for
 
 
 def open_region(
