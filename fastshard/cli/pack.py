@@ -17,6 +17,7 @@ from fastshard.cli.output import counted, print_json, print_message, printable, 
 from fastshard.cli.shards import add_reading_arguments, at_least
 from fastshard.errors import redacted
 from fastshard.packing.choices import LAYOUTS, QUOTINGS, REPEATS, AmbiguousSourceError
+from fastshard.sizes import parse_size
 
 if TYPE_CHECKING:
     from fastshard.packing.report import PackReport
@@ -161,9 +162,10 @@ def _delimiter(text: str) -> str:
 
 
 def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) *(?:([kmgt])(i?))?b?", text.lower())):
-        raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 1GB, got {text!r}")
-    size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     if not 1 <= size < 2**63:
         raise argparse.ArgumentTypeError(f"must lie between one byte and 9 EB, but is {text}")
     return round(size)

@@ -11,15 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fastshard.cachefolder import cache_folder
+from fastshard.cachefolder import cache_share
 from fastshard.shards.indexfile import VERSION, BadIndex, Header, pack_index, read_header, read_table
 from fastshard.storage.cache import SUFFIX, make_room
 from fastshard.storage.files import local_path
 from fastshard.storage.publish import PendingFile
 
-MAX_SIZE = 1 << 30
 MIN_SHARD_SIZE = 256 << 10  # a smaller shard is scanned as quickly as an entry is read
-PRUNE_EVERY = 32 << 20  # bytes written, on average; listing the folder on every write would cost more than scanning
+PRUNINGS = 32  # on average, while the limit's worth is written; one on every write would cost more than scanning
 _PAGE = 4096
 
 
@@ -33,11 +32,11 @@ class CachedScan:
         # Within one tick of the file system's clock, the shard could change again and keep its times.
         tick = 20_000_000 if status.st_ctime_ns % 10**9 else 2 * 10**9
         settled = abs(time.time_ns() - status.st_ctime_ns) > tick
-        if settled and status.st_size >= MIN_SHARD_SIZE and (folder := cache_folder("scans")):
+        if settled and status.st_size >= MIN_SHARD_SIZE and (share := cache_share("scans")):
             times = status.st_mtime_ns, status.st_ctime_ns
             identity = VERSION, os.path.realpath(local_path(url)), status.st_size, times, require_end
             self._digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
-            self._path = os.path.join(folder, self._digest + SUFFIX)
+            self._share, self._path = share, os.path.join(share.path, self._digest + SUFFIX)
 
     def load(self) -> NDArray[np.int64] | None:
         table = None
@@ -48,13 +47,11 @@ class CachedScan:
         return table
 
     def store(self, table: NDArray[np.int64]) -> None:
-        if self._path is None:
+        if self._path is None or not self._share.may_grow():
             return
-        folder = os.path.dirname(self._path)
         with contextlib.suppress(OSError):
-            os.makedirs(folder, 0o700, exist_ok=True)
             with PendingFile(self._path) as file:
                 file.write(pack_index(Header(self._require_end, False, table.shape[1], len(table), self._size), table))
             # The digest serves as a die, so that processes need share no counter.
-            if int(self._digest, 16) % PRUNE_EVERY < table.nbytes + _PAGE:
-                make_room(Path(folder), MAX_SIZE)
+            if int(self._digest, 16) % self._share.limit < PRUNINGS * (table.nbytes + _PAGE):
+                make_room(Path(self._share.path), self._share.limit)

@@ -14,12 +14,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fastshard.cachefolder import cache_folder
+from fastshard.cachefolder import cache_share
 from fastshard.storage.cache import SUFFIX, make_room
 from fastshard.storage.publish import PendingFile
 from fastshard.storage.retry import per_process
 
-_ROOM = 256 << 20
 _LARGE = 16 << 10  # smaller answers are too many to tidy up after each
 _LONGEST_WAIT = 360.0  # seconds; outlasts a quota's window, but not a process that has been stopped
 _locks = per_process(lambda: collections.defaultdict[object, threading.Lock](threading.Lock))
@@ -32,9 +31,9 @@ def one_thread(key: object) -> contextlib.AbstractContextManager[object]:
 
 def fetched_once(key: str, fetch: Callable[[], bytes], changes: bool = False) -> bytes:
     """The answer for `key`. One that `changes` is shared only with those who ask while it is being fetched."""
-    if (folder := cache_folder("answers")) is None:
+    if (share := cache_share("answers")) is None:
         return fetch()
-    path = Path(folder, hashlib.sha256(os.fsencode(key)).hexdigest() + SUFFIX)
+    path = Path(share.path, hashlib.sha256(os.fsencode(key)).hexdigest() + SUFFIX)
     since = time.time() if changes else -math.inf
     with one_thread(path), one_process(path.with_suffix(".lock")):
         with contextlib.suppress(OSError):
@@ -46,7 +45,7 @@ def fetched_once(key: str, fetch: Callable[[], bytes], changes: bool = False) ->
             with PendingFile(path) as file:
                 file.write(hashlib.sha256(answer).digest() + answer)
             if len(answer) > _LARGE:
-                make_room(path.parent, _ROOM)
+                make_room(path.parent, share.limit)
         return answer
 
 

@@ -17,7 +17,7 @@ from shardlib import make_shards, special, write_tar
 
 import fastshard
 from fastshard import ShardError, WebDataset, build_index
-from fastshard.shards import counts, scan, scancache
+from fastshard.shards import counts, scan
 from fastshard.shards.counts import quick_to_count, shard_counts, stream_counts
 from fastshard.shards.grouping import ReadOptions
 from fastshard.storage.urls import expand_urls
@@ -292,8 +292,7 @@ def test_the_cache_survives_rewritten_shards_and_its_own_damage(large, tmp_path)
 
 
 def test_the_cache_is_bounded_and_optional(large, tmp_path, monkeypatch):
-    monkeypatch.setattr(scancache, "MAX_SIZE", 9000)
-    monkeypatch.setattr(scancache, "PRUNE_EVERY", 1)
+    monkeypatch.setenv("FASTSHARD_CACHE_LIMIT", "24kB")  # 9,000 bytes of it for scans
     for path in large:
         count([path])
     assert len(os.listdir(tmp_path / "cache/fastshard/scans")) == 2

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -125,8 +126,8 @@ def test_points_of_something_else_are_noticed(wrong, monkeypatch):
 
 
 def test_a_full_cache_keeps_what_it_has_for_a_day_and_then_takes_new_points(folder, monkeypatch):
-    monkeypatch.setattr(cache, "FILES", 2)
-    monkeypatch.setattr(cache, "MAX_SIZE", 1 << 20)
+    monkeypatch.setattr(cache, "FILE_SIZE", 1 << 19)
+    monkeypatch.setenv("FASTSHARD_CACHE_LIMIT", "2MiB")
     old, new = keys(1100)[:1000], keys(1100)[1000:]
     for key in old + new:
         cache.store(key, key * 100)
@@ -148,10 +149,36 @@ def store_all(keys):
 
 
 def test_racing_writers_lose_records_at_worst(monkeypatch):
-    monkeypatch.setattr(cache, "FILES", 1)
+    monkeypatch.setenv("FASTSHARD_CACHE_LIMIT", "32MiB")  # one file
     with multiprocessing.get_context("fork").Pool(3) as pool:
         pool.map_async(store_all, [keys(3000)[start::3] for start in range(3)]).get(60)
     assert {cache.load(key, 144) == key * 9 for key in keys(3000) if cache.load(key, 144)} == {True}
+
+
+def store_on_a_full_disk(keys):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (140_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+    store_all(keys)
+
+
+def test_failed_stores_use_up_no_room(monkeypatch):
+    monkeypatch.setenv("FASTSHARD_CACHE_LIMIT", "600kB")  # room for 1,111 of these records
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply_async(store_on_a_full_disk, [keys(2000)]).get(60)
+    assert 0 < sum(cache.load(key, 144) is not None for key in keys(2000)) < 100
+    store_all(keys(1000))
+    assert all(cache.load(key, 144) == key * 9 for key in keys(1000))
+
+
+def test_files_of_a_higher_limit_or_another_version_are_removed(folder, monkeypatch):
+    for key in keys(300):
+        cache.store(key, key * 9999)
+    (folder / "0-00").write_bytes(b"old")
+    (folder / "notes.txt").touch()
+    monkeypatch.setenv("FASTSHARD_CACHE_LIMIT", "400kB")
+    store_all(keys(9))
+    assert sorted(os.listdir(folder)) == ["1-00", "notes.txt"]
+    assert (folder / "1-00").stat().st_size <= 200_000
+    assert all(cache.load(key, 144) == key * 9 for key in keys(9))
 
 
 def test_no_descriptor_stays_open():
