@@ -30,6 +30,7 @@ from fastshard.shards.spool import Spool
 from fastshard.stages._loops import own_key
 from fastshard.stages.trace import Enclosure, Fetching, Trace, count_samples, current_trace
 from fastshard.torch_private import IterableDatasetFetcher
+from fastshard.vision.fetch import active_fetch
 
 
 class Begin(NamedTuple):
@@ -156,6 +157,8 @@ def seed_datapipe(dataset: Any, seed: int | None) -> None:
 def start_in_worker(work: Work, begin: Begin, post: Post) -> Runner:
     seed_datapipe(work.dataset, begin.shared_seed)
     Fetching(_trace(work, begin)).__enter__()  # for the rest of the worker's life, or until its next epoch
+    if (fetch := active_fetch.get()) is not None:
+        fetch.rows.first_batch = work.stacked_size
     return _runner(work, begin, post.worker, post.shelf or OwnShelf(), post.spool, reseed)
 
 

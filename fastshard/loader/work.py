@@ -52,6 +52,13 @@ class Work:
         """None unless the dataset is one of our pipelines."""
         return self.dataset.plan(self.batcher) if iterates_as_built(self.dataset) else None
 
+    @property
+    def stacked_size(self) -> int:
+        """The size of the first batches that are made, if those are stacked by a default collation; else 0."""
+        stages = [self.batcher] if self.plan is None else self.plan.all_stages
+        first = next((stage for stage in stages if isinstance(stage, Batched)), None)
+        return first.batchsize if type(first) is Batched and first.stacks else 0
+
     @functools.cached_property
     def kind(self) -> Kind:
         if self.plan is not None and self.plan.why_opaque(self.workers) is None:

@@ -1,7 +1,8 @@
 """Lets the image kernels write each sample where its batch will need it, so that stacking copies nothing.
 
 Nobody says which results will be stacked, so that is learnt. Results of one layout are numbered as they are made. If
-a batch consisted of every k-th, the next ones in that series are made as the rows of a new batch.
+a batch consisted of every k-th, the next ones in that series are made as the rows of a new batch. For
+the first batch a worker guesses that it consists of the first results, if those start out alike.
 
 Invariants: a row is handed out once; a row that is still in use is never overwritten; and a program that keeps its
 samples, as a cache does, gets batches that share no memory with them.
@@ -28,12 +29,17 @@ _Loan = tuple["weakref.ref[Any]", "weakref.ref[torch.Tensor]"]  # a row's storag
 SMALLEST_ROW = 32 << 10  # smaller ones are copied faster than they are tracked
 MOST_LAYOUTS = 256  # images that keep their own sizes have no end of them
 MOST_UNCLAIMED = 16  # batches begun in a series without one being stacked
+LARGEST_GUESS = 160 << 20  # bytes that a wrong guess may waste for a while: 256 images of 224 pixels
 _TAG = "_fastshard_origin"  # on a storage, which views share and pickling does not copy
 
 
 def _strides(layout: Layout) -> tuple[int, int, int]:
     (channels, height, width), _, channels_last = layout
     return (1, channels * width, channels) if channels_last else (height * width, width, 1)
+
+
+def _row_bytes(layout: Layout) -> int:
+    return math.prod(layout[0]) * layout[1].itemsize
 
 
 def allocate(*layout: Any) -> tuple[torch.Tensor, bool]:
@@ -45,8 +51,8 @@ class _Block:
     """The memory of one batch. Each row has a storage of its own, whose life shows whether the row is in use."""
 
     def __init__(self, size: int, layout: Layout) -> None:
-        self.layout = layout
-        self.memory = arena.empty_array((size, math.prod(layout[0]) * layout[1].itemsize), np.dtype(np.uint8))
+        self.layout, self._strides = layout, _strides(layout)
+        self.memory = arena.empty_array((size, _row_bytes(layout)), np.dtype(np.uint8))
         self.lent: dict[int, _Loan] = {}
         self.passed = -1  # no row up to this one will be lent any more
         self.is_stacked = False
@@ -54,11 +60,11 @@ class _Block:
     def row(self, index: int) -> torch.Tensor:
         row = torch.frombuffer(self.memory[index], dtype=self.layout[1])
         self.lent[index] = weakref.ref(row.untyped_storage()), weakref.ref(row)
-        return row.as_strided_(self.layout[0], _strides(self.layout))
+        return row.as_strided_(self.layout[0], self._strides)
 
     def batch_of(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         """The batch, if each tensor is its row, or can be copied to a row that is no longer in use."""
-        (shape, dtype, _), strides = self.layout, _strides(self.layout)
+        (shape, dtype, _), strides = self.layout, self._strides
         address, step, strays = self.memory.ctypes.data, self.memory.shape[1], []
         if len(tensors) != len(self.memory) or self.passed != len(tensors) - 1 or self.is_stacked:
             return None
@@ -99,7 +105,14 @@ class _Results:
     def __init__(self, layout: Layout, stacked: deque[_Stacked]) -> None:
         self.layout, self.stacked, self.count, self.period = layout, stacked, 0, 1
         self.series: dict[int, _Series] = {}  # by number modulo period
-        self.has_placed = False
+        self._heap_is_spent = False  # on the first batch's samples, whose successors are placed
+        self._has_stacked = False
+
+    def guess(self, size: int) -> None:
+        """Takes the results so far and the next ones for a batch of `size`."""
+        if self.count < size and size * _row_bytes(self.layout) <= LARGEST_GUESS and not self._has_stacked:
+            series = self.series[0] = _Series(0, size)
+            series.block, series.unclaimed = _Block(size, self.layout), MOST_UNCLAIMED
 
     def next_row(self) -> tuple[_Block, int] | None:
         series = self.series.get(self.count % self.period)
@@ -110,9 +123,9 @@ class _Results:
             series.last_batch = {}
         index = (self.count - series.start) // self.period % series.size
         if index == 0:
-            if not self.has_placed and arena.current.shared:
-                return_freed_memory()  # the first batch's samples, which a worker would keep for good
-            self.has_placed = True
+            if self._heap_is_spent and arena.current.shared:
+                return_freed_memory()  # a worker would keep it for good
+            self._heap_is_spent = False
             series.unclaimed += 1
             pays = series.unclaimed <= MOST_UNCLAIMED and 2 * len(series.kept) < series.size
             series.block = _Block(series.size, self.layout) if pays else None
@@ -126,6 +139,7 @@ class _Results:
 
     def note_batch(self, numbers: dict[int, int], storages: dict[int, Any], size: int) -> None:
         """`numbers` gives, by place in the batch, the numbers of those samples that are results of this layout."""
+        self._heap_is_spent, self._has_stacked = self._heap_is_spent or not self._has_stacked, True
         steps = Counter(numbers[place + 1] - number for place, number in numbers.items() if place + 1 in numbers)
         period, votes = steps.most_common(1)[0] if steps else (0, 0)
         if period < 1 or 2 * votes < size - 1:
@@ -151,6 +165,7 @@ class Rows:
     """Makes the results of one thread's fetches."""
 
     def __init__(self) -> None:
+        self.first_batch = 0  # its size, if that is known and it is to be stacked in place
         self._by_layout: dict[Layout, _Results] = {}
         # A worker need not ask before it sends a batch, since that copies it if its rows are in use.
         self._stacked: deque[_Stacked] = deque(maxlen=MOST_LAYOUTS)
@@ -169,12 +184,16 @@ class Rows:
 
     def allocate(self, *layout: Any) -> tuple[torch.Tensor, bool]:
         """A dense tensor of this layout, and whether it is a row of a batch."""
-        if math.prod(layout[0]) * layout[1].itemsize < SMALLEST_ROW and not layout[2]:
-            return allocate(*layout)
         if (results := self._by_layout.get(layout)) is None:
+            if _row_bytes(layout) < SMALLEST_ROW and not layout[2]:
+                return allocate(*layout)
             if len(self._by_layout) >= MOST_LAYOUTS:
                 self._by_layout = {layout: found for layout, found in self._by_layout.items() if found.series}
             results = self._by_layout[layout] = _Results(layout, self._stacked)
+        elif self.first_batch:
+            if len(self._by_layout) == 1:
+                results.guess(self.first_batch)
+            self.first_batch = 0
         block, index = results.next_row() or (None, 0)
         tensor = allocate(*layout)[0] if block is None else block.row(index)
         tensor.untyped_storage().__dict__[_TAG] = _Origin(results, results.count, block)

@@ -38,6 +38,18 @@ def test_each_view_gets_a_batch_of_its_own_and_steps_between_get_none(layout):
     assert [rows.allocate(*layout)[1] for _ in range(3)] == [True, False, True]
 
 
+@pytest.mark.parametrize(("views", "hits"), [(1, [True, True]), (2, [False, True])])
+def test_a_guess_places_the_first_batch_and_a_wrong_one_does_no_harm(views, hits):
+    rows, found = Rows(), []
+    rows.first_batch = 8
+    for _ in range(2):
+        samples = [[make(rows, views * n + view) for view in range(views)] for n in range(8)]
+        found.append({stack(list(column)) for column in zip(*samples)})
+        assert [float(view.mean()) for sample in samples for view in sample] == list(range(8 * views))
+        del samples
+    assert found == [{hit} for hit in hits]
+
+
 def test_a_sample_that_was_replaced_is_copied_to_its_row():
     rows = Rows()
     hits = [stack([make(rows, n) + 9 if n == 2 else make(rows, n) for n in range(8)]) for _ in range(3)]
