@@ -5,6 +5,7 @@ the program once before it starts the clock, so inputs behind `@cache` are not t
 """
 
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -32,6 +33,10 @@ def training(lib: Library, job: Job, torch_loader: bool = False) -> Iterable:
     dataset = _shuffled_images(lib, job).to_tuple("jpg", "cls").map_tuple(AUGMENT, None)
     loader = torch.utils.data.DataLoader if torch_loader else lib.DataLoader
     return loader(dataset, batch_size=64, num_workers=job.workers)
+
+
+def stepping(lib: Library, job: Job, seconds: float) -> Iterable:
+    return _Stepping(training(lib, job), seconds)
 
 
 def opaque_map(lib: Library, job: Job) -> Iterable:
@@ -139,6 +144,18 @@ class _Columns:
 
     def __iter__(self) -> Iterator:
         return ((batch["image"], batch["text"][:, 0]) for batch in self.loader)
+
+
+class _Stepping:
+    """Holds each batch for as long as a training step would, so that the loader runs as far ahead as it may."""
+
+    def __init__(self, loader: Iterable, seconds: float) -> None:
+        self.loader, self.seconds = loader, seconds
+
+    def __iter__(self) -> Iterator:
+        for batch in self.loader:
+            time.sleep(self.seconds)
+            yield batch
 
 
 class _Writing:

@@ -172,6 +172,11 @@ GROUPS = {
         Workload("peers-tensors-no-workers", "ready tensors, in one process", "ready_tensors", 16_384, 2,
                  options={"num_workers": 0}, peers=TENSOR_PEERS, seconds=3, shorter=dict.fromkeys(TENSOR_PEERS, 8192)),
     ],
+    "steps": [
+        Workload(f"step-{corpus.content}", f"peak memory, with a training step as the bottleneck; {corpus.content}",
+                 "stepping", 2560, NEVER_SLOWER, corpus, options={"seconds": seconds})
+        for corpus, seconds in ((ORIGINALS, 0.15), (SMALL, 0.08))
+    ],
     "commands": [
         Workload(f"{name}-{corpus.content}", f"fastshard {name} on {what}, from the page cache", "command", samples,
                  NEVER_SLOWER, corpus, options={"name": name}, epochs=4, peers=("plain-read",))
