@@ -14,12 +14,11 @@ import weakref
 from multiprocessing import reduction
 from typing import Any, NamedTuple, Protocol
 
-from fastshard.pool.pickling import ResultPickler
+from fastshard.pool.pickling import pickler_into
 from fastshard.pool.unnamed import memory_file
 from fastshard.shards._space import Space
 
 _REGION, _LEAST_MAPPED = 1 << 38, 1 << 26
-_IN_BAND = 16 << 10  # a smaller buffer is cheaper to copy twice than to write on its own
 
 
 class Parcel(NamedTuple):
@@ -90,14 +89,8 @@ class SharedShelf:
 
     def put(self, content: Any) -> Address:
         stream, buffers = io.BytesIO(), list[memoryview]()
-
-        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
-            if (raw := buffer.raw()).nbytes >= _IN_BAND:
-                buffers.append(raw)
-            return raw.nbytes < _IN_BAND
-
         try:
-            ResultPickler(stream, 5, buffer_callback=stays_in_band).dump(content)
+            pickler_into(stream, buffers).dump(content)
         except Exception as error:
             raise pickle.PicklingError(error) from error
         pieces = [stream.getbuffer(), *buffers]

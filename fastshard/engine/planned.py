@@ -30,6 +30,7 @@ from fastshard.stages import handlers
 from fastshard.stages.sized import Sized
 from fastshard.stages.trace import Counts
 
+_DOCUMENTS_IN_A_FEED = 64  # few, since the first batch waits for the tasks that all parts have started
 PERIOD = 64  # of the chunks of a shuffled pipeline, one in so many is periodic; see `regrouping`
 
 
@@ -135,7 +136,7 @@ class _Chunks:
     def _part_entries(self, order: MixOrder, part: int, position: int, watch: _Watch) -> Iterator[Entry]:
         lane, blocks = self._chunking.lane, order.source.parts[part].blocks
         cutter = Cutter(order.part_blocks(part, lane, position, self._notes, self._walk))
-        while len(rows := cutter.take((blocks and blocks.window) or self._chunking.size)):
+        while len(rows := cutter.take(self._chunking.size if blocks is None else _DOCUMENTS_IN_A_FEED)):
             task = Task(0, mix_seed(order.part_seed(part), lane.rank, part, position), rows.tobytes(), part=part)
             position += len(rows)
             yield self._entry(cutter, rows, task, Cut(position), watch)

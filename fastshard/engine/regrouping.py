@@ -115,7 +115,8 @@ class Window:
         """The next entry with its outcome, and whether its task was on hold. None at the end."""
         if not self._queue and self._entries:
             self._pull()
-        self.top_up()
+        if self._eager or self._submitted > 1:  # else the first result would wait for the earlier levels' next ones
+            self.top_up()
         if not self._queue:
             error, self._error = self._error, None
             if error is not None:

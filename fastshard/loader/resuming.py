@@ -74,7 +74,10 @@ def _seek(run: Run, marks: list[Mark], chunking: Chunking, is_current: bool) -> 
     if mark.batches < batches and is_current and chunking.plan.is_foreseeable and not run.lost_before:
         mark = max(mark, chunking.nominal(batches), key=_batches)
     elif batches > 1 and not mark.batches and len(marks) < 2:
-        run.replay_reason = "this rank may have dropped samples, and the state does not have its place (without a process group, save each rank's own state)"
+        run.replay_reason = (
+            "this rank may have dropped samples, and the state does not have its place (without a process group, save "
+            "each rank's own state)"
+        )
     run.position = Position(batches, (), mark)
 
 

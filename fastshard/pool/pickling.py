@@ -14,6 +14,7 @@ import torch
 
 from fastshard.pool.arena import tensor_over
 
+_IN_BAND = 16 << 10  # a smaller buffer is cheaper to copy twice than to write on its own
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NUMPY_DTYPES = frozenset(torch.from_numpy(np.empty(0, code)).dtype for code in "?BbhilefdFD")
 
@@ -112,21 +113,35 @@ class Shipped:
         return self._job if pickled is None else pickle.loads(pickled)
 
 
+def pickler_into(stream: io.BytesIO, large: list[memoryview]) -> ResultPickler:
+    """It appends the large buffers to `large`, uncopied."""
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= _IN_BAND:
+            large.append(raw)
+        return raw.nbytes < _IN_BAND
+
+    return ResultPickler(stream, 5, buffer_callback=stays_in_band)
+
+
 class Separately(list[Any]):
     """A list whose items are pickled one by one, so that whoever needs a few does not unpickle the rest."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickler, ends = ResultPickler(stream := io.BytesIO(), 5), [0]
+        stream, large, ends = io.BytesIO(), list[memoryview](), [0, 0]
+        pickler = pickler_into(stream, large)
         for item in self:
             pickler.dump(item)
             pickler.clear_memo()
-            ends.append(stream.tell())
-        return _Pickles, (pickle.PickleBuffer(stream.getbuffer()), np.array(ends, np.int64).tobytes())
+            ends += stream.tell(), len(large)
+        return _Pickles, (np.array(ends, np.int64).tobytes(), *map(pickle.PickleBuffer, (stream.getbuffer(), *large)))
 
 
 class _Pickles:
-    def __init__(self, stream: Any, ends: bytes) -> None:
-        self._stream, self._ends = memoryview(stream), memoryview(ends).cast("q")
+    def __init__(self, ends: bytes, stream: Any, *large: Any) -> None:
+        self._ends, self._stream, self._large = memoryview(ends).cast("q"), memoryview(stream), large
 
     def __getitem__(self, index: int) -> Any:
-        return pickle.loads(self._stream[self._ends[index] : self._ends[index + 1]])
+        """A copy, which does not refer to this object's memory."""
+        start, first, stop, last = self._ends[2 * index : 2 * index + 4]
+        return pickle.loads(self._stream[start:stop], buffers=map(bytearray, self._large[first:last]))

@@ -85,7 +85,7 @@ class Blocks(Packer):
         if self.dtype.kind not in "iu":
             raise ValueError(f"blocks() needs an integer dtype, but got {dtype}")
         self.separator, self.pad = self._constant(separator, "the separator"), self._constant(pad, "pad")[:1]
-        self.window, self.shown = 256, (length,)
+        self.window, self.shown = 128, (length,)
 
     def _constant(self, tokens: Any, name: str) -> Integers:
         ids = self._as_ids([] if tokens is None else np.atleast_1d(tokens), name)

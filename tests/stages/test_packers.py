@@ -154,6 +154,13 @@ def test_groups_are_the_same_in_the_pool_and_after_any_cut(shards, stage):
         assert as_lists(again) == expected[cut + 1 :]
 
 
+def test_large_samples_that_waited_are_whole_and_the_programs_own(shards):
+    dataset = tokens(shards[:1]).map(lambda ids: np.repeat(ids, 500)).binned(200_000, len)
+    arrays = [array.numpy() for group in fs.DataLoader(dataset, None, num_workers=2) for array in group]
+    assert sorted(array[0] for array in arrays) == list(range(COUNTS[0]))
+    assert all(np.array_equal(array, np.repeat(document(int(array[0])), 500)) for array in arrays)
+
+
 def test_resuming_measures_only_the_last_rounds_again(shards):
     measured = []
     dataset = tokens(shards, 100).repeat(6).budgeted(200, lambda ids: measured.append(1) or len(ids))
