@@ -1,0 +1,1 @@
+"""Whole language, speech and caption jobs, beside the libraries that are made for them."""
