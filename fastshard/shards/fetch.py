@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastshard.shards.grouping import Group, ReadOptions, group_members, read_group
 from fastshard.shards.indexfile import mismatch
-from fastshard.shards.scan import COPIED, REMOTE, UNREADABLE
+from fastshard.shards.scan import COPIED, LENGTH, REFERENCE_COLUMNS, REMOTE, REPEATED, UNREADABLE
 from fastshard.storage.files import changed, local_path, open_file, stamp_of
 from fastshard.storage.urls import POINTS_SUFFIX
 from fastshard.tar._parser import Parser
 from fastshard.vision.jpeg import shelf
 
 MAX_OPEN = 48  # above the default interleave plus stragglers in the reservoir, well below `ulimit -n`
+_LARGE_SAMPLE = 32 << 10  # between smaller ones, reading on is cheaper than seeking
 MAX_GROUPS = 100_000  # past MAX_OPEN shards, the samples whose members are remembered
 
 
@@ -52,6 +56,14 @@ class OpenShards:
             raise changed(url)
         self.checked[shard] = entry
         return entry
+
+    def ask_for(self, references: bytes) -> None:
+        """Has the kernel fetch just these samples, side by side. Left to guess, it would read their neighbours too."""
+        rows = np.frombuffer(references, np.int64).reshape(-1, REFERENCE_COLUMNS)
+        large = rows[rows[:, LENGTH] > _LARGE_SAMPLE, :REPEATED].tolist() if hasattr(os, "posix_fadvise") else ()
+        for shard, offset, length, stamp in large:
+            with contextlib.suppress(OSError, ValueError):  # reading reports it
+                os.posix_fadvise(self.open(shard, stamp)[0], offset, length, os.POSIX_FADV_WILLNEED)
 
     def read_irregular(self, shard: int, ordinal: int, length: int, stamp: int) -> dict[str, Any]:
         if length == UNREADABLE:

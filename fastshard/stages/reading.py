@@ -32,8 +32,8 @@ class ChunkReader:
 
     def __init__(self, urls: Sequence[str], options: ReadOptions, losses: Losses, spool: Spool | None = None) -> None:
         self._urls, self._losses, self._spool = urls, losses, spool
-        self._shards = OpenShards(urls, options)
-        self._reader = SampleReader(self._shards, losses.trace, losses.survive, read_ahead=not options.subsets)
+        self._shards, self._is_sparse = OpenShards(urls, options), bool(options.subsets)
+        self._reader = SampleReader(self._shards, losses.trace, losses.survive, read_ahead=not self._is_sparse)
         self._close_shards = weakref.finalize(self, self._shards.close)
         self._close_shards.atexit = False
 
@@ -47,6 +47,8 @@ class ChunkReader:
             return _keyed(self._spool.read(chunk.references, self._urls), self._losses)
         self._losses.passed = self._losses.passed or self._reader.delivered
         self._shards.next_chunk(chunk.errors)
+        if self._is_sparse:
+            self._shards.ask_for(chunk.references)
         self._reader.start(chunk.references)
         return self._reader
 
