@@ -101,7 +101,7 @@ class ShardOrder:
 
     def _shards(self, lane: Lane, number: int) -> tuple[Sequence[int], Lane]:
         shards, sharing = self.source.shards_for(lane, self.shuffling.whole_shards, mix_seed(self.dealing_seed, number))
-        if self.passes is None and self.source.splits_samples and self.source.holds_nothing(shards):
+        if self.passes is None and self.source.splits_samples and self.source.leaves_without_samples(shards):
             return range(len(self.source.urls)), sharing  # a lane without a sample must still keep step
         return shards, sharing
 
@@ -208,4 +208,4 @@ class ShardOrder:
                 break
             skip = 0
         if not opener.found:
-            source.report_empty(shards, sharing, lane, opener.last_damage)
+            source.report_empty(shards, sharing, lane, opener.last_damage, self.passes is None)

@@ -102,11 +102,15 @@ class ShardSource:
             raise NoSamples(no_match(self.urls, self.options))
         return counts
 
-    def holds_nothing(self, shards: Sequence[int]) -> bool:
+    def _hold_nothing(self, shards: Sequence[int]) -> bool:
         """Whether there are no shards or, as far as counts tell, a subset leaves them empty."""
         if not (shards and self.options.subsets and self.has_counts(by_reading=True)):
             return not shards
         return not any(self.counts_of([shard])[0] for shard in shards)
+
+    def leaves_without_samples(self, shards: Sequence[int]) -> bool:
+        """Whether a lane that has these shards would do better with all. Nothing is counted for one that has all."""
+        return len(shards) < len(self.urls) and self._hold_nothing(shards)
 
     @functools.cached_property
     def loose_chunk(self) -> int:
@@ -199,12 +203,19 @@ class ShardSource:
             return shards, Lane(0, 1, lane.worker, lane.workers)
         return shards[lane.worker :: lane.workers], Lane(0, 1)
 
-    def report_empty(self, shards: Sequence[int], sharing: Lane, lane: Lane, cause: Exception | None) -> None:
+    def report_empty(
+        self, shards: Sequence[int], sharing: Lane, lane: Lane, cause: Exception | None, endless: bool
+    ) -> None:
         """For a lane that found no sample. That is no error if others had them all."""
         if self._needs_a_match and cause is None:
             read_all = len(set(shards)) == len(self.urls) and sharing == Lane(0, 1)
-            if read_all or (self.has_counts(by_reading=True) and self.holds_nothing(range(len(self.urls)))):
+            if read_all or self._hold_nothing(range(len(self.urls))):
                 raise NoSamples(no_match(self.urls, self.options))
+            if endless and lane.world > 1:
+                raise NoSamples(
+                    f"the shards that fall to a reader on rank {lane.rank} hold nothing of {self!r}, so it cannot keep "
+                    "step. Index the shards with 'fastshard index', and let WebDataset split them by samples."
+                )
             if lane.workers > 1 or self.splits_samples:
                 return
         others_have_shards = lane.workers > 1 or (self.splits_samples and lane.world > 1 and bool(self.urls))

@@ -199,6 +199,12 @@ def test_a_worker_whose_shards_keep_nothing_is_no_error_and_keeps_step(shards):
     assert len(read(WebDataset(shards).subset(KEPT[:3]).with_epoch(5))) == 10
 
 
+def test_a_rank_that_cannot_keep_step_says_so(shards):
+    streams = WebDataset([f"pipe:cat {path}" for path in shards], rank=1, world_size=2, seed=0).shuffle(5)
+    with pytest.raises(ValueError, match="rank 1 hold nothing of"):
+        next(iter(streams.subset(KEPT[:3]).with_epoch(5)))
+
+
 def test_ranks_split_what_is_kept(shards, rewritten):
     def work(rank):
         return [list(in_lockstep(loader(data))) for data in (shuffled(shards).subset(KEPT), shuffled(rewritten))]
