@@ -157,6 +157,31 @@ cdef class ShardKeys:
         return self.references.shape[0]
 
 
+def keys_and_urls(list samples):
+    """Two lists. None if a sample is no dict with a key."""
+    cdef list keys = [], urls = []
+    for sample in samples:
+        key = (<dict> sample).get("__key__") if isinstance(sample, dict) else None
+        if not isinstance(key, str):
+            return None
+        keys.append(key)
+        urls.append((<dict> sample).get("__url__"))
+    return keys, urls
+
+
+def all_dicts(list items):
+    for item in items:
+        if type(item) is not dict:
+            return False
+    return True
+
+
+def dict_or_raise(result):
+    if type(result) is dict:
+        return result
+    raise result.with_traceback(None)  # one error may stand for a whole shard's samples
+
+
 def located(list keys, list urls, dict partners):
     """Looks for each key in the `ShardKeys` of its URL. Returns the place in `keys` and the reference of each find."""
     cdef list places = [], references = []

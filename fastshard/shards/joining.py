@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fastshard.errors import ShardError, redacted
-from fastshard.shards._keys import ShardKeys, located, merge
+from fastshard.shards._keys import ShardKeys, all_dicts, located, merge
 from fastshard.shards._samples import SampleReader
 from fastshard.shards.attempts import Attempt, read_by_range, read_each
 from fastshard.shards.fetch import MAX_OPEN, OpenShards
@@ -43,9 +43,8 @@ class Joiner:
         self._reader = SampleReader(self._open, SimpleNamespace(), None, read_ahead=False)
         weakref.finalize(self, self._open.close).atexit = False
 
-    def joined(self, samples: list[Sample], keys: list[str]) -> list[Any]:
+    def joined(self, samples: list[Sample], keys: list[str], urls: list[Any]) -> list[Any]:
         """For each sample a copy with the fields added, or the error that tells why there is none."""
-        urls = [sample.get("__url__") for sample in samples]
         results: list[Any] = [None] * len(samples)  # None until a key is found, and False if it is found twice
         if self._allowance >= 0:
             self._allowance += len(samples)
@@ -55,7 +54,7 @@ class Joiner:
             merge(samples, places, self._read(references), results)
         elif own := [at for at, url in enumerate(urls) if self._partners.of(url) is not None]:
             self._search(samples, keys, results, own, [self._partners.of(urls[at]) or 0 for at in own])
-        if all(type(result) is dict for result in results):
+        if all_dicts(results):
             return results
         lost = [at for at, url in enumerate(urls) if results[at] is None and self._may_be_elsewhere(url)]
         if lost and not self._shards.catalog.keys_restart:
@@ -96,9 +95,8 @@ class Joiner:
     def _read(self, references: bytes) -> list[Attempt]:
         shards: Sequence[int] = memoryview(references).cast("q")[SHARD::REFERENCE_COLUMNS]
         self._shards.fetch_ahead(set(shards))
-        self._open.next_chunk(self._shards.damage)
         found = read_each(self._reader, references)
-        if set(map(type, found)) != {dict}:
+        if not all_dicts(found):
             for shard in {shard for shard, attempt in zip(shards, found) if isinstance(attempt, ShardError)}:
                 self._shards.discard(shard)
         return found

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from fastshard.cachefolder import cache_folder
+from fastshard.shards._keys import dict_or_raise, keys_and_urls
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.joining import Joiner
 from fastshard.shards.seekable import SeekableShards
@@ -78,17 +79,12 @@ class Join(SampleStage):
 
 
 class _Joining(SeveralAtOnce):
+    unwrap = staticmethod(dict_or_raise)
+
     def __init__(self, joiner: Joiner, handler: Handler) -> None:
         self._joiner, self.handler = joiner, handler
 
     def apply(self, samples: list[Any]) -> list[Any]:
-        keys = [sample.get("__key__") if isinstance(sample, dict) else None for sample in samples]
-        if not all(issubclass(kind, str) for kind in set(map(type, keys))):
+        if (names := keys_and_urls(samples)) is None:
             raise WrongResults("join() takes dicts with a '__key__'. Put it before to_tuple() and any batching.")
-        return self._joiner.joined(samples, keys)  # type: ignore[arg-type]
-
-    @staticmethod
-    def unwrap(result: Any) -> Any:
-        if type(result) is dict:
-            return result
-        raise result.with_traceback(None)
+        return self._joiner.joined(samples, *names)

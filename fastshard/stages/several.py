@@ -18,7 +18,8 @@ class SeveralAtOnce(SampleStage):
     """If `apply` raises, it gets the same samples singly, so that the handler hears of the one at fault."""
 
     size = 256
-    unwrap = staticmethod(identity)  # it gets each of the results, and may raise for that sample alone
+    # It gets each of the results, and may raise for that sample alone.
+    unwrap: Callable[[Any], Any] = staticmethod(identity)
 
     def apply(self, samples: list[Any]) -> list[Any]:
         """A result for each sample, or None to drop it. It must leave the samples fit for a second try."""
