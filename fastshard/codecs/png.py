@@ -27,6 +27,8 @@ def load_png(file: ImageFile, data: bytes) -> PIL.Image.Image | None:
         return None
     if (deflated := _image_data(data, offset - _CHUNK.size)) is None or colour not in _CHANNELS:
         return None
+    if deflated[:1] >= b"\x80":  # a window of over 32 KiB, which zlib refuses and ISA-L overlooks
+        return None
     row_size = (width * _CHANNELS[colour] * depth + 7) // 8
     size = height * (1 + row_size)
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)

@@ -50,6 +50,13 @@ def test_decoding_takes_this_way(mode, monkeypatch):
             assert np.array_equal(image_loads(spec, holder(data)), pixels)
 
 
+@pytest.mark.parametrize("window", range(16))
+def test_only_the_windows_that_zlib_knows_are_taken(window):
+    data, method = write_png(37, 21, (2, 3, 8)), window << 4 | 8
+    start = data.index(b"IDAT") + 4
+    assert check(data[:start] + bytes([method, -(method << 8) % 31]) + data[start + 2 :]) == (window < 8)
+
+
 def test_unusual_files_are_left_to_pillow():
     rgb = 2, 3, 8
     assert not check(write_png(9, 9, (0, 1, 16)))
