@@ -71,7 +71,7 @@ def make_shards(folder, counts, fields=text_fields):
 def script(folder, source):
     path = folder / "program.py"
     path.write_text(textwrap.dedent(source))
-    if FORKS_BY_DEFAULT or "__main__" in source:
+    if FORKS_BY_DEFAULT or "__main__" in source or "set_start_method" in source:
         return [sys.executable, str(path)]
     return [sys.executable, "-c", path.read_text()]  # as in a notebook, which workers do not run again
 

@@ -16,6 +16,9 @@ __getattr__, __dir__, _ = lazy_loader.attach(__name__, MODULES)
 
 def replace_webdataset() -> None:
     """Makes later imports of `webdataset` and its modules give fastshard's. Call it before those imports."""
+    from fastshard.integrations.children import repeat_in_children
+
+    repeat_in_children(replace_webdataset)
     sys.modules["webdataset"] = sys.modules["fastshard"]
     for name in MODULES:
         sys.modules[f"webdataset.{name}"] = importlib.import_module(f"fastshard.{name}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing.spawn
+import multiprocessing
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -12,6 +12,7 @@ from typing import Any
 import wrapt
 
 from fastshard._webdataset import replace_webdataset
+from fastshard.integrations.children import repeat_in_children
 from fastshard.integrations.hooks import install, wrap
 
 _LAUNCHERS = [
@@ -54,16 +55,6 @@ class _WebdatasetOnImport:
         replace_webdataset()
 
 
-class _ReplacesOnArrival:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return replace_both, ()
-
-
-def _with_replacements(original: Callable[..., Any], *args: Any, **kw: Any) -> dict[str, Any]:
-    # A spawned process unpickles this before it imports the script.
-    return {**original(*args, **kw), "fastshard": _ReplacesOnArrival()}
-
-
 def _through_run(command: list[str]) -> list[str]:
     return [sys.executable, "-m", "fastshard", "run", *command[1:]]
 
@@ -84,6 +75,7 @@ def replace_both() -> None:
     sys.modules.pop("webdataset", None)
     sys.meta_path.insert(0, _WebdatasetOnImport())
     replace_dataloader()
-    wrap(multiprocessing.spawn, "get_preparation_data", _with_replacements)
+    repeat_in_children(replace_both)
+    multiprocessing.set_forkserver_preload([])  # or the server imports the script, with nothing replaced
     for launcher in _LAUNCHERS:
         wrapt.register_post_import_hook(_wrap_launcher, launcher)

@@ -48,7 +48,8 @@ def test_a_method_that_was_bound_before_it_was_wrapped_goes_through_the_wrapper(
     assert (bound(), bound(3)) == (-4, -6)
 
 
-def test_run_keeps_the_scripts_arguments_imports_and_errors_and_reaches_spawned_workers(tmp_path):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"][: 1 + (sys.version_info >= (3, 14))])
+def test_run_keeps_the_scripts_arguments_imports_and_errors_and_reaches_spawned_workers(tmp_path, method):
     (tmp_path / "beside.py").write_text("")
     source = """
         import sys
@@ -59,10 +60,10 @@ def test_run_keeps_the_scripts_arguments_imports_and_errors_and_reaches_spawned_
             return webdataset.__name__
 
         if __name__ == "__main__":
-            loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=where, multiprocessing_context="spawn")
+            loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=where, multiprocessing_context="METHOD")
             print(sys.argv[1:], list(loader))
             raise ValueError("its own")
-    """
+    """.replace("METHOD", method)
     command = [sys.executable, "-m", "fastshard", "run", script(tmp_path, source)[1], "-m", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert result.stdout == "['-m', '--help'] ['fastshard']\n"
@@ -77,8 +78,9 @@ def ranks(tmp_path_factory):
     (folder / "clip").mkdir()
     (folder / "clip" / "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY_CLIP}))
     source = """
-        import json, os, sys
+        import json, multiprocessing, os, sys
         import timm.data, torch
+        multiprocessing.set_start_method("fork")  # this script has no guard
         import open_clip_train.main as clip
 
         made, shards = {}, "shard-{000..003}.tar"

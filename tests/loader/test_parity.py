@@ -238,7 +238,7 @@ def test_a_tensor_dataset_subclass_is_not_bypassed():
 
 def test_a_changed_collation_table_is_honoured(monkeypatch):
     monkeypatch.setitem(data._utils.collate.default_collate_fn_map, int, lambda batch, collate_fn_map: sum(batch))
-    assert list(DataLoader([(1,), (2,)], batch_size=2, num_workers=1)) == [[3]]
+    assert list(DataLoader([(1,), (2,)], batch_size=2, num_workers=1, multiprocessing_context="fork")) == [[3]]
 
 
 def test_the_signature_is_torchs():

@@ -284,7 +284,7 @@ MAP_STYLE = {
 @pytest.mark.parametrize("name", MAP_STYLE)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_map_style_datasets_resume_their_indices(name, workers, monkeypatch):
-    monkeypatch.setattr(Noisy, "__getitem__", lambda self, index: (int(index),))
+    monkeypatch.setitem(globals(), "Noisy", lambda: [(index,) for index in range(14)])
     check_every_cut(lambda: MAP_STYLE[name](num_workers=workers))
 
 
