@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import tempfile
+
+# The C library's, since a Python that was built for old systems, as conda's is, has no os.memfd_create.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+_MFD_CLOEXEC = 1
 
 
 def disk_file() -> int:
@@ -13,7 +18,9 @@ def disk_file() -> int:
 
 def memory_file(label: str, size: int) -> int:
     """A descriptor of `size` zero bytes: in memory, or where the system has no `memfd`, in the temporary folder."""
-    fd = os.memfd_create(label) if hasattr(os, "memfd_create") else disk_file()
+    fd = _memfd_create(label.encode(), _MFD_CLOEXEC) if _memfd_create else disk_file()
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
     try:
         os.ftruncate(fd, size)
     except OSError:

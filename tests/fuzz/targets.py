@@ -15,6 +15,7 @@ from fuzz.pngs import check_png, png_seeds
 from shardlib import special, tar_bytes
 
 from fastshard.errors import ShardError
+from fastshard.pool.unnamed import memory_file
 from fastshard.shards import indexfile
 from fastshard.shards._samples import SampleReader, find_samples, key_hash
 from fastshard.shards._streaming import stream_samples
@@ -35,7 +36,7 @@ class Trickle(io.BytesIO):
 
 @contextlib.contextmanager
 def as_file(data):
-    with open(os.memfd_create("shard"), "wb", buffering=0) as file:
+    with open(memory_file("shard", 0), "wb", buffering=0) as file:
         file.write(data)
         yield file.fileno()
 
