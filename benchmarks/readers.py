@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import multiprocessing
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ def stand_in(library: str) -> None:
         # Its 1.0.2 marks the end of each shard with an empty dict, on which open_clip's training reader fails.
         steps = importlib.import_module("webdataset.tariterators")
         steps.tar_file_expander = functools.partial(steps.tar_file_expander, eof_value=None)
+        multiprocessing.set_start_method("fork", force=True)  # or the workers would not have that change
 
 
 def tokenize(text: str) -> torch.Tensor:

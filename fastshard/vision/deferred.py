@@ -305,7 +305,12 @@ def _resizes(kind: Interpolation) -> Agreement:
 
 
 def _warps(kind: Interpolation) -> Agreement:
-    return agreement(lambda image: image.rotate(17, kind.value, fillcolor=(1, 2, 3)))
+    def warp(image: Any) -> Any:
+        # A shear by tenths gives many whole results, which a Pillow with fused multiply-add truncates otherwise.
+        sheared = image.transform(image.size, PIL.Image.Transform.AFFINE, (1, 0.3, 0, 0, 1, 0), kind.value)
+        return [np.asarray(result) for result in (sheared, image.rotate(17, kind.value, fillcolor=(1, 2, 3)))]
+
+    return agreement(warp)
 
 
 _RESIZES = {kind: _resizes(kind) for kind in Interpolation}

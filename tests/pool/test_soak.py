@@ -70,6 +70,7 @@ def test_no_hang_and_flat_memory_and_descriptors(nginx, request):
         with open(path, "rb") as plain, gzip.open(f"{path}.gz", "wb") as packed:
             shutil.copyfileobj(plain, packed)
     kinds = makers(paths, [f"{nginx.url}/{Path(path).name}" for path in paths])
+    list(DataLoader(range(1), num_workers=1))  # a fork server, if that is the start method, stays
     rng, others, footprints = random.Random(0), set(psutil.Process().children(recursive=True)), []
     torch.manual_seed(0)
     for _ in range(4):

@@ -1,6 +1,7 @@
 """Each kernel against Pillow or torchvision, bit for bit, on each instruction set."""
 
 import io
+import platform
 
 import numpy as np
 import PIL.Image
@@ -10,11 +11,14 @@ from PIL import ImageFilter
 from torchvision.transforms import _functional_tensor, functional as F
 from vision_reference import encode, picture
 
+import fastshard
 from fastshard.vision import kernels
 from fastshard.vision._markers import plain_header, will_decode
 from fastshard.vision._pixels import from_channels
 
 SIZES = [(1, 1), (2, 19), (17, 2), (3, 3), (16, 16), (33, 47), (70, 31)]
+# Elsewhere Pillow is built with fused multiply-add. A kernel that rounds unlike it is then not used.
+FUSED_LEVELS = 0 if platform.machine() == "x86_64" else 1
 sizes = pytest.mark.parametrize("size", SIZES, ids=str)
 
 
@@ -28,9 +32,10 @@ def ours(image):
     return from_channels(np.asarray(image.convert("RGB")))
 
 
-def assert_equal(pixels, image):
+def assert_equal(pixels, image, levels=0):
     assert (pixels.width, pixels.height) == image.size
-    np.testing.assert_array_equal(bytearray(pixels.to_bytes(image.mode == "L")), bytearray(image.tobytes()))
+    actual = np.frombuffer(pixels.to_bytes(image.mode == "L"), np.uint8).astype(int)
+    np.testing.assert_allclose(actual, bytearray(image.tobytes()), rtol=0, atol=levels)
 
 
 @sizes
@@ -38,7 +43,8 @@ def test_grey_blend_table_and_histogram(size):
     image, other = picture(*size), picture(*size, seed=1)
     assert_equal(kernels.colours.to_grey(ours(image)), image.convert("L"))
     for alpha in (0, 0.1, 1 / 3, 0.6, 1, 1.4, -0.7, 9e5):
-        assert_equal(kernels.colours.blend(ours(image), ours(other), alpha), PIL.Image.blend(image, other, alpha))
+        expected = PIL.Image.blend(image, other, alpha)
+        assert_equal(kernels.colours.blend(ours(image), ours(other), alpha), expected, FUSED_LEVELS)
     table = np.random.default_rng(0).integers(256, size=768).tolist()
     assert_equal(kernels.colours.look_up(ours(image), table), image.point(table))
     assert kernels.colours.histogram(ours(image), False) == image.histogram()
@@ -98,7 +104,19 @@ def test_warps(size, resample):
     for matrix in [*shears, (0, 1, 0, 1, 0, 0), (1e5, 0, 0, 0, -1e5, 3), *random.normal(0, 1.5, (20, 6)).tolist()]:
         width, height = size if matrix in shears else random.integers(1, 50, 2).tolist()
         expected = image.transform((width, height), PIL.Image.Transform.AFFINE, matrix, resample, fillcolor=(1, 2, 3))
-        assert_equal(kernels.warp.warp(ours(image), height, width, matrix, resample == 3, 0x030201), expected)
+        warped = kernels.warp.warp(ours(image), height, width, matrix, resample == 3, 0x030201)
+        assert_equal(warped, expected, FUSED_LEVELS)
+
+
+@pytest.mark.parametrize("resample", [PIL.Image.Resampling.BILINEAR, PIL.Image.Resampling.BICUBIC])
+def test_programs_get_the_installed_pillows_blends_and_shears_however_it_rounds(resample):
+    def program(data):
+        image = PIL.Image.open(io.BytesIO(data)).convert("RGB")
+        sheared = image.transform(image.size, PIL.Image.Transform.AFFINE, (1, 0.3, 0, 0, 1, 0), resample)
+        return [np.asarray(result) for result in (sheared, PIL.Image.blend(image, sheared, 0.6))]
+
+    data = encode(picture(300, 200))
+    np.testing.assert_array_equal(fastshard.fuse(program)(data), program(data))
 
 
 def test_kernels_refuse_what_would_overrun_their_memory():

@@ -39,7 +39,7 @@ PIPELINES = {
     "RandomErasing": v1.Compose([TRAINING, v1.RandomErasing(1)]),
     "v1 on a tv_tensor": v1.Compose([v2.ToImage(), v1.RandomHorizontalFlip(), TO_FLOAT, v1.Normalize(MEAN, STD)]),
     "reflecting": v2.Compose([v2.RandomCrop(90, 4, padding_mode="reflect"), v2.ToImage(), TO_FLOAT]),
-    "nearest": v2.Compose([v2.Resize(30, "nearest"), v2.ToImage(), TO_FLOAT]),
+    "nearest": v2.Compose([v2.Resize(30, v2.InterpolationMode.NEAREST), v2.ToImage(), TO_FLOAT]),
     "float64": v2.Compose([v2.Resize(30), v2.ToImage(), v2.ToDtype(torch.float64, scale=True), v2.Normalize([0], [2])]),
     "crop too large": v1.Compose([v1.RandomHorizontalFlip(), v1.Resize(20), v1.RandomCrop(50), v1.ToTensor()]),
     "Normalize on uint8": v1.Compose([v1.Resize(20), v1.PILToTensor(), v1.Normalize(MEAN, STD)]),

@@ -63,7 +63,7 @@ def test_subsamplings_that_pillow_cannot_write(across, down):
 
 def test_a_48_megapixel_photo():
     data = encode(picture(500, 375).resize((8000, 6000), PIL.Image.Resampling.NEAREST))
-    check_jpeg(v2.RandomResizedCrop(224, scale=(0.5, 1), interpolation="bicubic"), data)
+    check_jpeg(v2.RandomResizedCrop(224, scale=(0.5, 1), interpolation=v2.InterpolationMode.BICUBIC), data)
     check_jpeg(v2.Compose([v2.Resize(256), v2.CenterCrop(224)]), data, "torchrgb8")
 
 

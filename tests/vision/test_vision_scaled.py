@@ -38,7 +38,7 @@ def check_scaled(steps, data, factor, seed=0):
 def test_the_scale_follows_the_crop_and_nothing_moves(options, factor, size):
     data = encode(picture(203, 181), **options)
     for seed in range(12):
-        resize = v2.Resize(size, "bicubic" if seed % 2 else "bilinear")
+        resize = v2.Resize(size, v2.InterpolationMode("bicubic" if seed % 2 else "bilinear"))
         crop = v2.RandomCrop(160, padding=seed // 6 * 20)
         check_scaled([v2.RandomVerticalFlip(), crop, resize, v2.RandomHorizontalFlip()], data, factor, seed)
 
