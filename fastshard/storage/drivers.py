@@ -10,7 +10,9 @@ import contextlib
 import errno
 import glob
 import importlib
+import os
 import socket
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -42,6 +44,15 @@ _REMEDIES = {
 }
 _MISTAKES = ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError, IsADirectoryError
 _clients = per_process(dict[object, Any])
+
+
+def _forget_event_loop() -> None:
+    """Older releases of fsspec keep it in a forked child, where no thread runs it, so that every call hangs."""
+    if reset := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 def package_of(url: str) -> str | None:
