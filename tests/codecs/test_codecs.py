@@ -322,9 +322,9 @@ def test_audio_of_any_sample_format_equals_what_ffmpeg_converts(codec, layout):
         )
         container.mux([*track.encode(frame), *track.encode(None)])
     with av.open(io.BytesIO(stream.getvalue())) as container:
-        resample = av.AudioResampler(format="fltp").resample
-        planes = [piece for frame in container.decode(audio=0) for piece in resample(frame)]
-    expected = np.concatenate([piece.to_ndarray() for piece in planes], axis=1)
+        resample = av.AudioResampler(format="flt").resample  # PyAV 17 crashes on making an array of eight planes
+        pieces = [piece for frame in container.decode(audio=0) for piece in resample(frame)]
+    expected = np.concatenate([piece.to_ndarray().reshape(piece.samples, -1) for piece in pieces]).T
     np.testing.assert_array_equal(decode("wav", stream.getvalue(), codecs.torch_audio)[0], expected)
 
 
