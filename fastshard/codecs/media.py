@@ -59,9 +59,10 @@ def open_container(data: bytes, kind: str, **options: str) -> Iterator[Any]:
     """A PyAV container that has a stream of this kind. `options` are FFmpeg's, for probing it."""
     require_whole(data)
     av, allowed = require("av", "media"), {"format_whitelist": _CONTAINERS}
+    # Tags in other encodings than UTF-8 are common, and nothing here reads them. PyAV 19 has no such option.
+    lenient = {"metadata_errors": "replace"} if hasattr(av.container.Container, "metadata_errors") else {}
     try:
-        # Tags in other encodings than UTF-8 are common, and nothing here reads them.
-        with av.open(io.BytesIO(data), options=options, container_options=allowed, metadata_errors="replace") as file:
+        with av.open(io.BytesIO(data), options=options, container_options=allowed, **lenient) as file:
             if not (streams := getattr(file.streams, kind)):
                 raise ValueError(f"the file has no {kind} stream")
             if streams[0].codec_context is None:
