@@ -17,6 +17,22 @@ SPECS = ["pil", "torch", "torchrgb8"]
 FLOAT_NOISE = 0.02
 
 
+@functools.cache
+def rounding_of_uint8():
+    """Levels after `Normalize`. On some processors older torchvision resizes uint8 in floats, and so rounds less."""
+    from torchvision.transforms.v2.functional import resize
+
+    noise = torch.randint(256, (3, 50, 50), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    return 1 / min(STD) if torch.equal(resize(noise, [23, 23]), resize(noise.float(), [23, 23]).round().byte()) else 0
+
+
+def allowance(image, expected):
+    """What to add to the levels of a transform that gave `expected` for `image`."""
+    if not (isinstance(expected, torch.Tensor) and rounding_of_uint8()):
+        return 0
+    return rounding_of_uint8() if expected.is_floating_point() else int(isinstance(image, torch.Tensor))
+
+
 @functools.lru_cache(maxsize=32)
 def picture(width, height, seed=0):
     """Saturated patches under noise, so that a shifted pixel, a wrong chroma sample or a missing clamp shows."""
@@ -71,7 +87,7 @@ def assert_same(actual, expected, levels=FLOAT_NOISE):
 def check_call(transform, image, seed=0, levels=FLOAT_NOISE):
     expected, expected_state = seeded(seed, transform, image)
     actual, state = seeded(seed, fuse_transform(transform), image)
-    assert_same(actual, expected, levels)
+    assert_same(actual, expected, levels + allowance(image, expected))
     assert torch.equal(state, expected_state)
 
 
@@ -84,12 +100,12 @@ def from_jpeg(transform, data, spec="pil"):
 
 
 def check_jpeg(transform, data, spec="pil", seed=0, levels=FLOAT_NOISE):
-    expected, expected_state = seeded(seed, transform, decode(data, spec))
+    expected, expected_state = seeded(seed, transform, image := decode(data, spec))
     actual, state = seeded(seed, from_jpeg, transform, data, spec)
     if actual is None and isinstance(expected, Exception):
         expected_state = seeded(seed, lambda: None)[1]
     else:
-        assert_same(actual, expected, levels)
+        assert_same(actual, expected, levels + allowance(image, expected))
     assert torch.equal(state, expected_state)
 
 

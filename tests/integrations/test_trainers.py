@@ -251,6 +251,8 @@ def main(folder, wanted=""):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
+    if sys.version_info < (3, 11):
+        pytest.skip("accelerate and transformers need Python 3.11")
     folder = tmp_path_factory.mktemp("trainers")
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)

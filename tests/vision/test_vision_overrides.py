@@ -14,7 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torchvision import transforms as T, tv_tensors
 from torchvision.models import ResNet50_Weights
 from torchvision.transforms import functional as F, v2
-from vision_reference import MEAN, STD, encode, picture
+from vision_reference import MEAN, STD, encode, picture, rounding_of_uint8
 
 import fastshard
 from fastshard.vision import kernels, picture as pictures
@@ -123,9 +123,7 @@ def timm_training():
 
 
 def clip_processor():
-    from transformers import CLIPImageProcessor
-
-    process = CLIPImageProcessor(size={"shortest_edge": 48}, crop_size=48)
+    process = pytest.importorskip("transformers").CLIPImageProcessor(size={"shortest_edge": 48}, crop_size=48)
     return lambda image: process(image, return_tensors="pt")["pixel_values"]
 
 
@@ -177,7 +175,8 @@ def test_recipes_give_the_same_tensors_and_draws(name):
     for seed in range(60 if name == "timm" else 4):
         (actual, structure), (expected, expected_structure) = fastshard.fuse(run)(seed), run(seed)
         assert (structure, list(map(type, actual))) == (expected_structure, list(map(type, expected)))
-        torch.testing.assert_close(actual, expected)
+        resizes_uint8 = name == "targets and a tensor" and rounding_of_uint8()
+        torch.testing.assert_close(actual, expected, **{"atol": 0.018, "rtol": 0} if resizes_uint8 else {})
 
 
 def test_a_compose_takes_its_image_by_name():
