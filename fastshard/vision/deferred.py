@@ -306,9 +306,9 @@ def _resizes(kind: Interpolation) -> Agreement:
 
 def _warps(kind: Interpolation) -> Agreement:
     def warp(image: Any) -> Any:
-        # A shear by tenths gives many whole results, which a Pillow with fused multiply-add truncates otherwise.
-        sheared = image.transform(image.size, PIL.Image.Transform.AFFINE, (1, 0.3, 0, 0, 1, 0), kind.value)
-        return [np.asarray(result) for result in (sheared, image.rotate(17, kind.value, fillcolor=(1, 2, 3)))]
+        # A matrix of tenths gives many whole results, which a Pillow with fused multiply-add truncates otherwise.
+        tenths = image.transform(image.size, PIL.Image.Transform.AFFINE, (0.7, 0.1, 0.3, 0.2, 0.9, 0.1), kind.value)
+        return [np.asarray(result) for result in (tenths, image.rotate(17, kind.value, fillcolor=(1, 2, 3)))]
 
     return agreement(warp)
 

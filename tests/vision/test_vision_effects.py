@@ -112,7 +112,7 @@ def test_warps(size, resample):
 def test_programs_get_the_installed_pillows_blends_and_shears_however_it_rounds(resample):
     def program(data):
         image = PIL.Image.open(io.BytesIO(data)).convert("RGB")
-        sheared = image.transform(image.size, PIL.Image.Transform.AFFINE, (1, 0.3, 0, 0, 1, 0), resample)
+        sheared = image.transform(image.size, PIL.Image.Transform.AFFINE, (1, 0, 0, 0.3, 1, 0), resample)
         return [np.asarray(result) for result in (sheared, PIL.Image.blend(image, sheared, 0.6))]
 
     data = encode(picture(300, 200))
