@@ -191,6 +191,8 @@ def test_code_blocks_run(page, workplace, request):
     code = "".join(source for _, source in blocks(page))
     assert set(re.findall(r"\w+://[\w.-]*", code)) <= {"s3://bucket"}, "a block would contact another host"
     assert not re.search(r"\bpip |\./dev |-m benchmarks", code), "put <!-- not run: the reason --> before that block"
+    if page == "docs/trainers.md" and sys.version_info < (3, 11):
+        pytest.skip("accelerate and transformers need Python 3.11")
     if "s3://" in code:
         request.getfixturevalue("bucket")
     in_a_fork(run_page, page)

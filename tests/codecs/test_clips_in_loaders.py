@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from importlib.metadata import version
 
 import numpy as np
 import psutil
@@ -92,6 +93,8 @@ def test_any_damage_gives_a_clip_or_a_value_error_and_leaves_nothing_behind(fiel
                 assert clip(damaged.tobytes()).shape == shape
             except ValueError:
                 failures += 1
+        if version("av").startswith("17.0."):  # it leaves its objects to the collector
+            gc.collect()
         assert (held() <= before).all()
     finally:
         gc.enable()

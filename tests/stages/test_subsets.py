@@ -63,7 +63,7 @@ FORMS = {
     "arrow": pa.array,
     "sliced": lambda values: pa.array(["b", *values, "c"])[1:-1],
     "large": lambda values: pa.array(values, pa.large_string()),
-    "view": lambda values: pa.array(values, pa.string_view()),
+    "view": lambda values: pa.array(values, pytest.importorskip("pyarrow", "16").string_view()),
     "dictionary": lambda values: pa.array(values).dictionary_encode(),
     "chunked": lambda values: pa.chunked_array([values[:3], [], values[3:]], pa.string()),
     "series": lambda values: pd.Series(values, index=range(50, 57), dtype=object),
