@@ -389,6 +389,8 @@ def test_the_hub_is_read_over_http_at_the_addresses_of_its_own_client(faulty, na
     put(faulty, b"data", path)
     faulty.always, options = {"auth": "Bearer dummy"}, {"endpoint": faulty.url, "token": "dummy"}
     assert Store(options).read(f"hf://{name}") == b"data"
+    if name.startswith("buckets/") and not hasattr(hub.HfApi, "create_bucket"):
+        pytest.skip("this huggingface_hub knows no buckets")
     theirs = hub.HfFileSystem(**options, skip_instance_cache=True)
     theirs._repo_and_revision_exist = theirs._bucket_exists = lambda *asked: (True, None)
     theirs.isdir = lambda path: False
