@@ -15,6 +15,7 @@ from fastshard.storage.retry import Cancel
 Span = Sequence[int]  # start, stop
 
 BRIDGED_GAP = 64 << 10  # a request costs more than receiving this much in vain
+_JOB_REQUESTS = 4  # in turn on one thread, which costs as much to start and to hear from as a request
 
 
 def _requests(spans: Iterable[Span]) -> Iterator[list[Span]]:
@@ -28,8 +29,17 @@ def _requests(spans: Iterable[Span]) -> Iterator[list[Span]]:
         yield request
 
 
-def _extent(request: Sequence[Span]) -> int:
-    return request[-1][1] - request[0][0]
+def _jobs(requests: Iterable[list[Span]]) -> Iterator[tuple[list[list[Span]], int]]:
+    """Each with the bytes that it asks for."""
+    job, size = list[list[Span]](), 0
+    for request in requests:
+        job.append(request)
+        size += request[-1][1] - request[0][0]
+        if len(job) == _JOB_REQUESTS or size >= FAR_PART // 2:
+            yield job, size
+            job, size = [], 0
+    if job:
+        yield job, size
 
 
 def _cut_out(remote: Remote, request: Sequence[Span], cancel: Cancel) -> Generator[bytes]:
@@ -53,9 +63,9 @@ def span_pieces(remote: Remote, spans: Sequence[Span], window: int, feed: Feed) 
     requests, cancel = _requests(spans), feed.cancel
     pending: deque[tuple[int, queue.SimpleQueue[list[bytes] | Exception]]] = deque()
 
-    def job(request: list[Span], answer: queue.SimpleQueue[list[bytes] | Exception]) -> None:
+    def run(job: list[list[Span]], answer: queue.SimpleQueue[list[bytes] | Exception]) -> None:
         try:
-            answer.put(list(_cut_out(remote, request, cancel)))
+            answer.put([piece for request in job for piece in _cut_out(remote, request, cancel)])
         except Exception as error:
             answer.put(error.with_traceback(None))
 
@@ -73,10 +83,10 @@ def span_pieces(remote: Remote, spans: Sequence[Span], window: int, feed: Feed) 
     if not remote.ranged and len(first) < len(spans):  # each request would start from the top
         yield from _cut_out(remote, spans[len(first) :], cancel)
         return
-    for request in requests:
-        while len(pending) >= CONNECTIONS or (pending and sum(size for size, _ in pending) + _extent(request) > window):
+    for job, size in _jobs(requests):
+        while len(pending) >= CONNECTIONS or (pending and sum(asked for asked, _ in pending) + size > window):
             yield from oldest()
-        pending.append((_extent(request), queue.SimpleQueue()))
-        crew().submit(functools.partial(job, request, pending[-1][1]))
+        pending.append((size, queue.SimpleQueue()))
+        crew().submit(functools.partial(run, job, pending[-1][1]))
     while pending:
         yield from oldest()
