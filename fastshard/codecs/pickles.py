@@ -49,18 +49,18 @@ class RestrictedPickle:
         return self.Unpickler(stream if data.startswith(_FRAMED) else io.BufferedReader(stream)).load()
 
     def torch_loads(self, data: bytes) -> Any:
-        import torch
+        from fastshard.torch_private import PyTorchFileReader, legacy_load, load_archive
 
         forbid("a file from torch.save may not be loaded")
         # Not torch.load: it hands a TorchScript archive, which is code, to torch.jit.load, whatever the unpickler.
         if not data.startswith(_ZIP_MAGIC):
-            return torch.serialization._legacy_load(io.BytesIO(data), "cpu", self, encoding="utf-8")
-        archive = torch._C.PyTorchFileReader(io.BytesIO(data))
+            return legacy_load(io.BytesIO(data), "cpu", self, encoding="utf-8")
+        archive = PyTorchFileReader(io.BytesIO(data))
         if "constants.pkl" in archive.get_all_records():
             raise pickle.UnpicklingError("this is a TorchScript program; load it with handle_extension() if trusted")
         with contextlib.suppress(Exception):  # the general way gives the value, or the error that is due
             return load_plain_tensors(archive)
-        return torch.serialization._load(archive, "cpu", self, encoding="utf-8")
+        return load_archive(archive, "cpu", self, encoding="utf-8")
 
     def _find(self, module: str, name: str) -> Any:
         if module == "__builtin__":
@@ -128,15 +128,16 @@ def torch_dumps(data: Any) -> bytes:
 @functools.cache
 def _torch_reducers(torch: Any) -> dict[type, Any]:
     """torch's own reducers write each storage's address into the pickle, so two runs would differ."""
+    from fastshard.torch_private import load_storage, rebuild_tensor_from_numpy
 
     def reduce_storage(storage: Any) -> Any:
-        return torch.storage._load_from_bytes, (torch_dumps(storage),)
+        return load_storage, (torch_dumps(storage),)
 
     def reduce_tensor(tensor: Any) -> Any:
         # The way through numpy is faster, and leaves out the part of the storage that a slice does not cover.
         if not tensor.__dict__:
             with contextlib.suppress(RuntimeError, TypeError):
-                return torch._utils._rebuild_device_tensor_from_numpy, (tensor.numpy(), tensor.dtype, "cpu", False)
+                return rebuild_tensor_from_numpy, (tensor.numpy(), tensor.dtype, "cpu", False)
         return tensor.__reduce_ex__(_PROTOCOL)
 
     return {torch.Tensor: reduce_tensor, torch.TypedStorage: reduce_storage, torch.UntypedStorage: reduce_storage}

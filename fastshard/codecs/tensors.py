@@ -50,7 +50,8 @@ def _tensor(holder: list[Any], offset: int, size: Any, stride: Any, requires_gra
 
 @functools.cache
 def _names() -> dict[tuple[str, str], Any]:
-    import torch
 
-    dtypes = {("torch", name): dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()}
+    from fastshard.torch_private import storage_names
+
+    dtypes = {("torch", name): dtype for dtype, name in storage_names().items()}
     return {**dtypes, ("torch._utils", "_rebuild_tensor_v2"): _tensor, ("collections", "OrderedDict"): OrderedDict}

@@ -30,7 +30,7 @@ from fastshard.pool.pool import Pool
 from fastshard.ranks.board import group_board
 from fastshard.ranks.place import membership
 from fastshard.ranks.rank_check import RankCheck
-from fastshard.torch_private import BaseDataLoaderIter, sharding_worker_init_fn
+from fastshard.torch_private import BaseDataLoaderIter, is_profiling, sharding_worker_init_fn
 
 _ENDED = Started(iter(()))
 _FORGET_EVERY = 256  # batches
@@ -148,8 +148,10 @@ class LoaderIterator(BaseDataLoaderIter):
         if not aside and (self._tracker.running is None or not self._tracker.running.has_iterator):
             self._tracker.latest = run
         self._unclaimed, self._forgotten, self._check = not aside, None, None
-        begin = Begin(run.epoch, self._shared_seed if self._reseeds_workers else None, run.nested)
-        self._started = self._starter.start(run, begin, self._sampler_iter, self._evens, self._counter.id)
+        inside = self._tracker.evens_inside
+        nested = [epoch._replace(evens=inside) for epoch in run.nested]
+        begin = Begin(run.epoch, self._shared_seed if self._reseeds_workers else None, nested)
+        self._started = self._starter.start(run, begin, self._sampler_iter, self._evens and inside, self._counter.id)
 
     def _claim_epoch(self) -> Run:
         """If another iterator has taken this epoch since it was begun, this one takes the next."""
@@ -172,7 +174,7 @@ class LoaderIterator(BaseDataLoaderIter):
         return run
 
     def __next__(self) -> Any:
-        if profiler._is_profiler_enabled:
+        if is_profiling():
             with profiler.record_function(self._profile_name):
                 return self._next_data()
         return self._next_data()

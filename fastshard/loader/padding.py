@@ -16,6 +16,7 @@ from fastshard.loader.indices import inner_sampler
 from fastshard.loader.sharing import (
     allow_split,
     base_of,
+    is_wrapper,
     may_end_unevenly,
     real_indices,
     regroups,
@@ -103,12 +104,19 @@ def start_together(loader: Any, done: int = 0) -> Start:
 
 def evened(loader: Any, board: Board, done: int = 0) -> Iterator[Step]:
     """`own_steps`, then one batch again while another rank has one. Only the start is a collective call."""
-    steps, spare, name = start_together(loader, done)
-    if spare is None:
-        return
-    even = EqualSteps(steps, UNCOUNTED, lambda: map(copy.deepcopy, itertools.repeat(spare)), Channel(board, name, ""))
-    with contextlib.closing(even):
-        yield from even
+    base = base_of(loader)
+    tracker = base.checkpointer().tracker
+    tracker.evens_inside = not is_wrapper(base.dataset)
+    try:
+        steps, spare, name = start_together(loader, done)
+        if spare is None:
+            return
+        channel = Channel(board, name, "")
+        even = EqualSteps(steps, UNCOUNTED, lambda: map(copy.deepcopy, itertools.repeat(spare)), channel)
+        with contextlib.closing(even):
+            yield from even
+    finally:
+        tracker.evens_inside = True
 
 
 def padded(loader: Any) -> Iterator[tuple[Any, int]]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from fastshard.datasets.nested import nested_in
-from fastshard.datasets.pipeline import DataPipeline
+from fastshard.datasets.pipeline import DataPipeline, iterates_as_built
 from fastshard.datasets.shardlists import ResampledShards
 from fastshard.loader.dataloader import DataLoader
 from fastshard.loader.progress import Tracker
@@ -109,11 +109,16 @@ def allow_split(dataset: Any) -> None:
             source.may_split = True
 
 
+def is_wrapper(dataset: Any) -> bool:
+    """Whether it is not a plan of ours, but has some inside."""
+    return not (iterates_as_built(dataset) and dataset.plan().is_ordered) and bool(plans_in(dataset))
+
+
 def may_end_unevenly(dataset: Any) -> bool:
-    """Whether the ranks' parts end, and the loader does not make their steps equal."""
+    """Whether the ranks' parts end, and the loader does not make their steps equal by padding that it marks."""
 
     def is_uneven(plan: Plan) -> bool:
-        pads = plan.evens and plan.may_pad
+        pads = plan.evens and plan.may_pad and not is_wrapper(dataset)
         return _gives_ranks_their_own(plan) and plan.passes is not None and not plan.is_resampled and not pads
 
     return any(map(is_uneven, plans_in(dataset)))
@@ -123,6 +128,9 @@ def without_repeats(loader: Any) -> Any:
     """The loader, or a copy that never pads."""
     dataset: Any = base_of(loader).dataset
     allow_split(dataset)
+    if is_wrapper(dataset):
+        base_of(loader := changed(loader)).checkpointer().tracker.evens_inside = False
+        return loader
     source = dataset.pipeline[0] if isinstance(dataset, DataPipeline) else None
     if not (isinstance(source, ShardSource) and source.splits_samples and source.split is None):
         return loader

@@ -18,12 +18,16 @@ NO_ROWS = np.empty((0, REFERENCE_COLUMNS), np.int64)
 
 
 class Epoch(NamedTuple):
-    """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with."""
+    """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with.
+
+    Without `evens`, whoever reads the epoch keeps the ranks in step.
+    """
 
     seed: int
     number: int
     stints: tuple[Stint, ...] = ()
     padding: bool = False
+    evens: bool = True
 
     @property
     def mixed(self) -> int:

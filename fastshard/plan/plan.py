@@ -251,7 +251,7 @@ class Plan:
 
     def steps(self, epoch: Epoch, lane: Lane, later: Sequence[Any] = ()) -> Steps | None:
         """What the ranks' steps must come to once `later` stages have run too, or None if they need not be equal."""
-        if epoch.padding or not self.evens:
+        if epoch.padding or not (self.evens and epoch.evens):
             return None
         pads, stages = self.may_pad, [*self.all_stages, *later]
         if self.limit is not None:

@@ -11,7 +11,7 @@ import torch
 
 from fastshard.pool import arena
 from fastshard.pool.rows import stacked_results
-from fastshard.torch_private import collate as stock
+from fastshard.torch_private import DisableTorchFunctionSubclass, collate as stock
 
 _STOCK_FUNCTIONS = {
     torch.Tensor: stock.collate_tensor_fn,
@@ -36,7 +36,7 @@ def stack_tensors(
         return stock.collate_tensor_fn(tensors)
     if not first.is_cpu or first.is_quantized or first.requires_grad:
         return torch.stack(tuple(tensors))
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         if (batch := stacked_results(tensors, in_place)) is not None:
             return batch
     dtype = first.dtype

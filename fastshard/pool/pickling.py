@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from fastshard.pool.arena import tensor_over
+from fastshard.torch_private import DisableTorchFunctionSubclass
 
 _IN_BAND = 16 << 10  # a smaller buffer is cheaper to copy twice than to write on its own
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -68,7 +69,7 @@ class ResultPickler(pickle.Pickler):
             except (TypeError, RuntimeError):  # sparse, on a device, or with a gradient
                 return NotImplemented
         if issubclass(kind, torch.Tensor) and _has_stock_pickling(kind):
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 if _is_plain_memory(value):
                     plain = value.detach()
                     if plain.dtype not in _NUMPY_DTYPES:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import PIL.Image
 import torch
 
+from fastshard.torch_private import is_function_mode_enabled
 from fastshard.vision._jpeg import open_jpeg
 from fastshard.vision.fetch import watcher
 from fastshard.vision.run import FLOAT_TENSOR, PIL_IMAGE, UINT8_TENSOR, Container, Form, Run, form_of
@@ -205,5 +206,5 @@ def call_compose(original: Callable[..., Any], compose: Any, *inputs: Any, **nam
 def _has_usual_defaults() -> bool:
     # Other defaults change what ToTensor gives and how torchvision draws.
     # A default device is a function mode, and asking for those is far quicker.
-    is_cpu = not torch._C._is_torch_function_mode_enabled() or torch.get_default_device().type == "cpu"
+    is_cpu = not is_function_mode_enabled() or torch.get_default_device().type == "cpu"
     return is_cpu and torch.get_default_dtype() is torch.float32

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastshard.torch_private import forward_hooks, forward_pre_hooks
+
 # The private attributes that decide what a step does.
 _PRIVATE = ("_forward_hooks", "_forward_pre_hooks", "_modules")
 
@@ -21,9 +23,8 @@ class Snapshot:
     def __init__(self, objects: Iterable[Any]) -> None:
         self._containers: list[Any] = []
         self._arrays: list[Any] = []
-        hooks = torch.nn.modules.module
-        self._add(hooks._global_forward_hooks)
-        self._add(hooks._global_forward_pre_hooks)
+        self._add(forward_hooks)
+        self._add(forward_pre_hooks)
         for found in objects:
             self._containers += vars(found), vars(type(found))
             for name, value in vars(found).items():

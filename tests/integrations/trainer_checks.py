@@ -79,6 +79,7 @@ def evaluations(shards):
     yield fastshard.DataLoader(shuffled(shards), 1), ALL
     yield fastshard.DataLoader(by_shard, 16), ALL
     yield fastshard.DataLoader(Wrapper(numbers(shards)), 16, num_workers=2), ALL
+    yield fastshard.DataLoader(Wrapper(shuffled(shards)), 16), ALL
     yield fastshard.WebLoader(numbers(shards), None).batched(16, torch.tensor), ALL
     for count in (0, 1, 70):
         yield fastshard.DataLoader(numbers(shards).select(count.__gt__), 16), ALL[:count]
