@@ -291,7 +291,8 @@ def test_space_follows_the_window_and_spills_to_disk(tmp_path, monkeypatch, work
     spools, create = [], spool.Spool.__init__
     monkeypatch.setattr(spool.Spool, "__init__", lambda self: (create(self), spools.append(self))[0])
     [path] = make_shards(tmp_path, [3000], blob(20_000))
-    for batch in DataLoader(WebDataset(f"pipe:cat {path}").shuffle(100), 8, num_workers=workers):
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}  # to keep the patches
+    for batch in DataLoader(WebDataset(f"pipe:cat {path}").shuffle(100), 8, **options):
         assert batch["bin"] == [blob(20_000)(int(label))["bin"] for label in batch["cls"]]
     assert 500_000 < os.fstat(spools[0].files[1]).st_size < 6_000_000 < os.path.getsize(path) / 10
 
@@ -375,7 +376,8 @@ def test_a_pipes_exit_status_is_checked(paths):
 
 def test_a_scheme_of_ones_own(paths, monkeypatch):
     monkeypatch.setitem(fastshard.gopen_schemes, "mine", lambda url, mode, bufsize: open(paths[int(url[-1])], mode))  # noqa: SIM115
-    assert keys(DataLoader(WebDataset("mine://2"), None, num_workers=1)) == [340, 341, 342]
+    loader = DataLoader(WebDataset("mine://2"), None, num_workers=1, multiprocessing_context="fork")
+    assert keys(loader) == [340, 341, 342]
 
 
 def test_standard_input_feeds_workers(paths, tmp_path):
