@@ -63,6 +63,7 @@ cdef enum:
     RETIRED = 2
 
 cdef long forks = 0
+cdef size_t page_size = os.sysconf("SC_PAGE_SIZE")
 
 
 def _count_fork():
@@ -132,16 +133,18 @@ cdef class Slot:
         """Whether the slot must never be written again, because a forked process may still see it."""
         return load_state(<int*> self.base) == RETIRED
 
-    def populate(self, Py_ssize_t size):
-        """Faults in the first `size` bytes of a new slot at once, as huge pages where the system has them to give."""
-        cdef Py_ssize_t pages = (size + HEADER) // HUGE_PAGE if self.shared and allows_huge_pages else 0, page
+    def populate(self, size_t start, size_t stop):
+        """Faults in a range at once, as huge pages where the system has them to give. It changes no content."""
+        start, stop = (start + HEADER) // page_size * page_size, min(stop, <size_t> self.capacity) + HEADER
+        cdef size_t first = start // HUGE_PAGE, last = stop // HUGE_PAGE, page
         with nogil:
-            # Shared memory gets them only on this request, and only in place of a range that is not wholly empty.
-            for page in range(pages):
-                self.base[page * HUGE_PAGE] = 0
-            if pages:
-                collapse(self.base, pages * HUGE_PAGE)
-            populate(self.base, size + HEADER)
+            if self.shared and allows_huge_pages and first < last:
+                # Shared memory gets them only on this request, and only in place of a range that is not wholly empty.
+                for page in range(first, last):
+                    populate(self.base + page * HUGE_PAGE, 1)
+                collapse(self.base + first * HUGE_PAGE, (last - first) * HUGE_PAGE)
+            if start < stop:
+                populate(self.base + start, stop - start)
 
     def lend(self):
         store_state(<int*> self.base, LENT)

@@ -49,7 +49,7 @@ class Arena:
                 if len(self._last_used) >= MAX_SLOTS + extra or len(self._unsent) >= MAX_UNSENT + extra:
                     return None
                 slot = self._create(capacity)
-                slot.populate(size)
+                slot.populate(0, size)
                 slots.append(slot)
             self._last_used[slot] = self._batches
             if self.shared:

@@ -7,7 +7,6 @@ that ticket into the shared receipts. A new writer may start only when nobody re
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import pickle
 import weakref
@@ -19,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastshard.errors import ShardError
+from fastshard.pool._memory import Slot
 from fastshard.pool.unnamed import disk_file, memory_file
 from fastshard.shards._records import pieces_of, read_record, write_record
 from fastshard.shards._space import Space
@@ -32,7 +32,7 @@ MEMORY_BOUND = 512 << 20
 _ON_DISK = 1 << 62  # added to an offset
 _RECEIPTS = 1 << 18  # far more than the samples on their way to workers; an overwritten receipt only wastes space
 _RECORDS_START = 8 * _RECEIPTS
-_MADV_POPULATE_WRITE, _POPULATED = 23, 256 << 10  # Linux 5.14
+_LEAST_STEP, _MOST_STEP = 256 << 10, 8 << 20  # by which the memory in use grows
 _TICKET = STAMP  # a spooled reference has no file to stamp
 # References are handed on in blocks, all of whose samples must be here first.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 4 << 20, 1024
@@ -44,14 +44,15 @@ class Spool:
 
     def __init__(self, files: list[int] | None = None) -> None:
         if files is None:
-            files = [memory_file("fastshard-spool", _RECORDS_START + MEMORY_BOUND)]
+            files = [memory_file("fastshard-spool", Slot.file_size(_RECORDS_START + MEMORY_BOUND))]
             with contextlib.suppress(OSError):  # most runs never spill
                 files.append(disk_file())
         self.files = files
         self.next_ticket = 1  # in the writing process
         for fd in files:
             weakref.finalize(self, os.close, fd).atexit = False
-        self.memory = mmap.mmap(files[0], 0)
+        self.slot = Slot(os.fstat(files[0]).st_size - Slot.file_size(0), files[0])
+        self.memory: Any = self.slot.view(self.slot.capacity)
         self.receipts = np.frombuffer(self.memory, np.int64, _RECEIPTS)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,9 +95,8 @@ class SpoolWriter:
         if (offset := self._memory.take(length)) is None:
             return self._spill(pieces, length), length
         if offset + length > self._populated:
-            start, self._populated = self._populated, (offset + length) // _POPULATED * _POPULATED + _POPULATED
-            with contextlib.suppress(OSError):  # one call costs less than a fault for each page
-                self._spool.memory.madvise(_MADV_POPULATE_WRITE, _RECORDS_START + start, self._populated - start)
+            start, self._populated = self._populated, offset + length + min(max(offset, _LEAST_STEP), _MOST_STEP)
+            self._spool.slot.populate(_RECORDS_START + start, _RECORDS_START + self._populated)
         write_record(pieces, self._spool.memory, _RECORDS_START + offset)
         return offset, length
 
