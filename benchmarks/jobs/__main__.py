@@ -26,6 +26,7 @@ from benchmarks.jobs.job import Job
 
 # One thread for each worker, on every side.
 VARIABLES = {**environments.OFFLINE, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+VARIABLES["PYTHONHASHSEED"] = "0"  # Energon names a join's index by the order of a set of the excluded keys
 
 
 @dataclass(frozen=True)
