@@ -269,6 +269,14 @@ def test_the_docstrings_examples_run(workplace):
     assert runner.tries and not runner.failures
 
 
+def test_the_readmes_chart_shows_the_figures_of_the_performance_page(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import recipe_chart
+
+    drawn = recipe_chart.draw(PAGES["docs/performance.md"])
+    assert (ROOT / "docs/recipes.svg").read_text() == drawn, "run python -m benchmarks.recipe_chart"
+
+
 def test_the_saved_state_has_the_documented_keys(shards):
     documented = first_column(PAGES["docs/formats.md"].partition("## Saved state")[2])
     assert sorted(documented) == sorted(fastshard.DataLoader(fastshard.WebDataset(shards)).state_dict())
