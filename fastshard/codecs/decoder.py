@@ -169,7 +169,8 @@ class Decoder:
             return decode(bytes(data))
         if self.partial or field.startswith("__"):
             return data
-        raise TypeError(f"expected bytes, got {type(data).__name__}; pass partial=True to keep decoded values")
+        batched = "decode before batching, or " * isinstance(data, list)
+        raise TypeError(f"expected bytes, got {type(data).__name__}; {batched}pass partial=True to keep decoded values")
 
 
 def _configured(handler: Handler | str, allowed: frozenset[str], max_decompressed: int) -> Handler:

@@ -35,7 +35,9 @@ def _samples_in(dataset: Any) -> int:
         plan = dataset.plan()
         if isinstance(plan.source, ShardSource) and not batchers(plan.stages):
             return dataset.num_samples if isinstance(dataset, WebDataset) else int(plan.source.counts.sum())
-    raise ValueError("mix() needs epoch_size=, unless every dataset is map-style or reads shards without batching")
+    raise ValueError(
+        "mix() needs epoch_size=, unless every dataset is map-style, or gives one item for each sample of its shards"
+    )
 
 
 def _own_items(plan: Plan, epoch: Epoch) -> Iterator[Any]:
@@ -84,8 +86,12 @@ class _Parts(Recipe):
 
     def set_weights(self, weights: Weights) -> None:
         changes = weights if isinstance(weights, Mapping) else {0: weights}
-        if not all(isinstance(start, Real) for start in changes) or min(changes, default=None) != 0:
-            raise ValueError(f"a schedule of weights has numbers of items as keys, from 0 on, but got {list(changes)}")
+        is_whole = all(isinstance(start, Real) and start % 1 == 0 for start in changes)
+        if not is_whole or min(changes, default=None) != 0 or any(isinstance(w, Real) for w in changes.values()):
+            raise ValueError(
+                "a dict of weights is a schedule: whole numbers of items, from 0 on, each with a list of weights, "
+                f"as in {{0: [9, 1], 1_000_000: [1, 1]}}; but got {weights!r:.200}"
+            )
         self.schedule = tuple((int(start), self._checked(changes[start])) for start in sorted(changes))
 
     def _checked(self, weights: Sequence[float]) -> tuple[float, ...]:

@@ -36,13 +36,14 @@ class FittingRegrouper(Regrouper):
         super().__init__(index, level, start, entries, window)
         assert isinstance(level.batcher, Sized)
         self._chunk, self._capacity = chunk, level.batcher.capacity
-        self._place = Place(0, start.step, start.given)  # after the latest task
+        self._place = Place(0, start.step, start.given, start.checksum)  # after the latest task
         self._fitter = level.batcher.fitter(self._place)
         self._ready: list[list[int]] = []
         self._ready_samples = 0
 
     def _cursor(self) -> Pooled:
-        return super()._cursor()._replace(step=self._place.step, given=self._place.given)
+        _, step, given, checksum = self._place
+        return super()._cursor()._replace(step=step, given=given, checksum=checksum)
 
     def _queue(self, piece: Piece) -> None:
         super()._queue(piece)

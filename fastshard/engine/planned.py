@@ -20,7 +20,6 @@ from fastshard.order.references import Table
 from fastshard.plan.chunking import Chunking
 from fastshard.plan.cursor import Cut, Mark, Pooled, earliest_cut
 from fastshard.plan.mix_order import PART_BITS, MixOrder
-from fastshard.plan.mix_progress import MixProgress
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Cutter, Walker
 from fastshard.pool.failure import Failure
@@ -35,23 +34,30 @@ PERIOD = 64  # of the chunks of a shuffled pipeline, one in so many is periodic;
 
 
 class _Watch:
-    """Passes on what tasks have lost, and notices an endless order from which nothing gets through."""
+    """Passes on what tasks have lost, and notices an endless order from which nothing gets through.
 
-    def __init__(self, last_level: int, count: Callable[..., None]) -> None:
-        self.count, self._last_level = count, last_level
-        self._lost, self._alive = 0, False
+    Until an item has come out, samples that join a level show life only while no task has gone beyond that level.
+    """
+
+    def __init__(self, count: Callable[..., None]) -> None:
+        self.count = count
+        self._lost, self._alive = 0, False  # the losses since the last sign of life
+        self._passes = self._passes_at_life = self._furthest = 0
         self._cause: Any = None
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: Outcome, level: int) -> None:
         report = outcome.report
         if report.counts is not None:
             self.count(*report.counts)
             self._lost += report.counts.skipped + report.counts.filtered
             self._cause = report.last_loss or self._cause
         if not self._alive:
-            self._alive = bool(outcome.items) or any(parcel.level >= self._last_level for parcel in report.parcels)
+            self._alive, self._furthest = bool(outcome.items), max(self._furthest, level)
+            if any(parcel.level >= self._furthest for parcel in report.parcels):
+                self._lost, self._passes_at_life = 0, self._passes
 
     def check(self, passes: int) -> None:
+        self._passes, passes = passes, passes - self._passes_at_life
         if not self._alive and passes >= handlers.HOPELESS_PASSES and self._lost >= handlers.HOPELESS_LOSSES:
             cause: Any = self._cause.exception() if isinstance(self._cause, Failure) else self._cause
             raise nothing_gets_through(cause) from cause
@@ -89,7 +95,8 @@ class _Feed:
                 raise outcome.report.error
             self.stopped = outcome.report.ended
             self.tasks += 1
-            self._window.depth = self._window.usual_depth * times_deeper(self.tasks, self._takes)
+            if self._takes > self._window.usual_depth:  # earlier, it would hold up the first batch
+                self._window.depth = self._window.usual_depth * times_deeper(self.tasks, self._takes)
             self._window.top_up()
             if self._after != self._position:
                 self._position, self._taken = self._after, 0
@@ -104,7 +111,6 @@ class _Chunks:
         self, chunking: Chunking, notes: Notes, walk: Walker, spool: Spool | None, window: Callable[..., Window]
     ) -> None:
         self._chunking, self._notes, self._walk, self._spool, self._window = chunking, notes, walk, spool, window
-        self.feeds: tuple[tuple[int, int, int], ...] = ()  # after the latest chunk
         order = chunking.order
         parts = order.source.parts if isinstance(order, MixOrder) else ()
         self._fed = [index for index, part in enumerate(parts) if part.deciding]
@@ -121,7 +127,7 @@ class _Chunks:
             task = task._replace(errors=block.errors_of(rows))
         if self._spool is not None:
             release = functools.partial(self._spool.release, self._lent(rows, task))
-        return Entry(after, task, None, task.seed, release=release, **flags)
+        return Entry(after, task, None, task.seed, release=release, reached=after, **flags)
 
     def _lent(self, rows: Table, task: Task) -> bytes:
         """The references among `rows` that point into the spool."""
@@ -147,7 +153,7 @@ class _Chunks:
             assert isinstance(order, MixOrder)
             unfiltered = order.positions(self._chunking.lane, start.position, self._notes)[part]
             _, position, taken = next((feed for feed in start.feeds if feed[0] == part), (part, unfiltered, 0))
-            entries = self._part_entries(order, part, position, watch := _Watch(0, count))
+            entries = self._part_entries(order, part, position, watch := _Watch(count))
             feeds.append(_Feed(part, self._window(entries, True, watch), position, taken))
         return feeds
 
@@ -166,9 +172,10 @@ class _Chunks:
         slices = [piece for own, count in zip(taken, kept) for piece in first_slices(iter(own), count)]
         addressed = [(lease.address, start, stop) for lease, start, stop in slices]
         task = entry.task._replace(references=rows[:end].tobytes(), slices=addressed)
-        self.feeds = tuple(feed.cursor for feed in feeds)
-        after = entry.after._replace(feeds=self.feeds)
-        return entry._replace(after=after, task=task, leases=[lease for lease, _, _ in slices]), end < len(rows)
+        after = entry.after._replace(feeds=tuple(feed.cursor for feed in feeds))
+        return entry._replace(
+            after=after, task=task, leases=[lease for lease, _, _ in slices], reached=after
+        ), end < len(rows)
 
     def entries(self, start: Cut, watch: _Watch) -> Iterator[Entry]:
         chunking, (position, first, _, narrow) = self._chunking, start
@@ -205,7 +212,6 @@ def planned_epoch(
     executor: Executor,
     prefetch: int,
     count: Callable[..., None],
-    progress: MixProgress | None = None,
 ) -> Iterator[Delivery]:
     """The deliveries from `start` on. The first tasks, `prefetch` for each worker, are started at once."""
     depth = max(1, prefetch * executor.size)
@@ -215,13 +221,12 @@ def planned_epoch(
     def window(entries: Iterator[Entry], eager: bool, watch: _Watch) -> Window:
         return Window(entries, executor, depth, eager and prefetch > 0, watch.observe)
 
-    watch, levels = _Watch(len(chunking.levels) - 1, count), chunking.levels
-    cursor, starts = start.cursor, list[Pooled]()
+    watch, levels = _Watch(count), chunking.levels
+    cursor, starts, chunking.reached = start.cursor, list[Pooled](), earliest_cut(start.cursor)
     for _ in levels:
         starts.insert(0, cursor if isinstance(cursor, Pooled) else Pooled(cursor))
         cursor = starts[0].upstream
-    chunks = _Chunks(chunking, notes, walk, spool, window)
-    entries = chunks.entries(cursor, watch)
+    entries = _Chunks(chunking, notes, walk, spool, window).entries(cursor, watch)
     windows = []
     for index, (level, pooled) in enumerate(zip(levels, starts)):
         kind = functools.partial(FittingRegrouper, chunking.size) if isinstance(level.batcher, Sized) else Regrouper
@@ -230,22 +235,19 @@ def planned_epoch(
         windows.append(regrouper.window)
     windows.append(window(entries, not levels, watch))
     windows[0].top_up()
-    return _deliveries(windows[-1], start, chunking, chunks, progress)
+    return _deliveries(windows[-1], start, chunking)
 
 
-def _deliveries(
-    window: Window, start: Mark, chunking: Chunking, chunks: _Chunks, progress: MixProgress | None
-) -> Iterator[Delivery]:
+def _deliveries(window: Window, start: Mark, chunking: Chunking) -> Iterator[Delivery]:
     batches, before, skip = start
     limit, is_first_level = chunking.steps, not chunking.levels
     while (limit is None or batches < limit) and (taken := window.pop()) is not None:
         entry, outcome, _ = taken
+        chunking.reached = entry.reached or chunking.reached
         if outcome is None:
             before = entry.after
             continue
         items, report = outcome
-        if progress is not None:
-            progress.cursor = entry.after
         if is_first_level and not report.ended:
             window.top_up()
         after, passed = entry.after, min(skip, len(items))
@@ -265,5 +267,3 @@ def _deliveries(
         if report.ended:
             return
         before = after
-    if limit is None:
-        chunking.final_feeds = chunks.feeds

@@ -18,7 +18,7 @@ from fastshard.engine.executors import Executor, Outcome, Ticket
 from fastshard.engine.messages import Report
 from fastshard.engine.parcels import Parcel
 from fastshard.engine.tasks import Task, group_seed
-from fastshard.plan.cursor import Cut, Held, Pooled
+from fastshard.plan.cursor import Cut, Held, Pooled, earliest_cut
 from fastshard.plan.levels import Level
 from fastshard.stages.batches import check_buckets
 
@@ -38,6 +38,7 @@ class Entry(NamedTuple):
     release: Callable[[], None] | None = None  # called once the task will not be run again
     leases: Sequence[Lease] = ()  # of the parcels that the task reads
     deepen: int = 0  # the window's depth is to be so many times the usual
+    reached: Cut | None = None  # after the last chunk on which this entry depends
 
 
 def times_deeper(tasks: float, for_each: float) -> int:
@@ -64,7 +65,12 @@ class Window:
     """
 
     def __init__(
-        self, entries: Iterator[Entry], executor: Executor, depth: int, eager: bool, observe: Callable[[Outcome], None]
+        self,
+        entries: Iterator[Entry],
+        executor: Executor,
+        depth: int,
+        eager: bool,
+        observe: Callable[[Outcome, int], None],
     ) -> None:
         self.depth = self.usual_depth = depth
         self.careful = False
@@ -125,7 +131,7 @@ class Window:
         entry, ticket = self._queue.popleft()
         outcome = entry.outcome
         if ticket is not None:
-            self._observe(outcome := self._collect(ticket))
+            self._observe(outcome := self._collect(ticket), ticket.task[0])
         if entry.release is not None:
             entry.release()
         return entry, outcome, ticket is not None and ticket.task[-1]
@@ -156,6 +162,7 @@ class Regrouper:
     ) -> None:
         self._index, self._level, self._start = index, level, start
         self._before, self._ordinal = start.upstream, start.first
+        self._reached = earliest_cut(start)
         self._due, self._flush, self._ended = start.due, start.flush, start.ended
         self._queues: dict[Any, deque[Piece]] = {}
         self._waiting: dict[Any, int] = {}
@@ -178,7 +185,7 @@ class Regrouper:
             start = 0 if starts is None else starts.get((self._ordinal, number), parcel.samples)
             if start < parcel.samples:
                 self._queue(Piece(Held(self._ordinal, number, start, on_hold), parcel, entry.seed, self._before))
-        self._before, self._ordinal = entry.after, self._ordinal + 1
+        self._before, self._ordinal, self._reached = entry.after, self._ordinal + 1, entry.reached or self._reached
 
     def _queue(self, piece: Piece) -> None:
         bucket = piece.parcel.bucket
@@ -210,7 +217,7 @@ class Regrouper:
 
     def _entry(self, task: Task, leases: Sequence[Lease], last: bool) -> Entry:
         periodic, self._due = self._due, self._due and self._has_group()
-        return Entry(self._cursor(), task, None, task.seed, periodic, 0, last, None, leases)
+        return Entry(self._cursor(), task, None, task.seed, periodic, 0, last, None, leases, reached=self._reached)
 
     def _full(self) -> list[Any]:
         return [bucket for bucket, count in self._waiting.items() if count >= self._level.least(bucket)]
@@ -232,7 +239,7 @@ class Regrouper:
         yield from self._groups(last, flush > self._index or self._ended)
         self._flush = 0
         if flush > self._index + 1:
-            yield Entry(self._cursor(), flush=flush, last=last)
+            yield Entry(self._cursor(), flush=flush, last=last, reached=self._reached)
 
     def _in_groups(self, outcome: Outcome) -> float:
         parcels = [parcel for parcel in outcome.report.parcels if parcel.level == self._index]
@@ -264,13 +271,15 @@ class Regrouper:
                 later = [parcel for parcel in report.parcels if parcel.level > index]
                 outcome = Outcome(outcome.items, report._replace(parcels=later, ended=False))
             if outcome is not None and (outcome.items or outcome.report.parcels or report.error):
-                outbox = [Entry(self._cursor(), None, outcome, entry.seed, entry.periodic, 0, entry.last)]
+                flags = entry.periodic, 0, entry.last
+                outbox = [Entry(self._cursor(), None, outcome, entry.seed, *flags, reached=self._reached)]
                 outcome = taken = None
                 yield outbox.pop()
             if self._queues or self._flush:
                 yield from self._settled(entry.last)
         self._ended = True
         yield from self._settled(False)
+        yield Entry(self._cursor(), reached=self._reached)
 
 
 _NOTHING = Report()

@@ -159,7 +159,7 @@ class TaskRunner:
             if part.blocks is not None:
                 parcels += self._measured(0, part.blocks, items)
             elif (content := self._gathered(items))[0]:
-                parcels.append(Parcel(0, None, len(content[0]), self._shelf.put(content)))
+                parcels.append(Parcel(0, None, len(content[0]), self._put(content)))
             return iter(())
         if task.level and (packer := self._levels[task.level - 1].packer) is not None:
             if self._sections[task.level].draws:
@@ -232,8 +232,11 @@ class TaskRunner:
     def _measured(self, index: int, packer: Packer, items: Iterator[Any]) -> list[Parcel]:
         if (measured := packer.measured(items, Losses(packer.handler))) is None:
             return []
+        return [Parcel(index, None, measured.units, self._put(measured.content), measured.sizes)]
+
+    def _put(self, content: Any) -> Any:
         try:
-            return [Parcel(index, None, measured.units, self._shelf.put(measured.content), measured.sizes)]
+            return self._shelf.put(content)
         except pickle.PicklingError as error:
             raise _unpicklable(error) from error
 

@@ -47,13 +47,15 @@ class Evening(enum.Enum):
     NOBODY = enum.auto()
 
 
-def _samples(order: ShardOrder, lane: Lane, position: int, count: int | None, epoch: int) -> Iterator[Any]:
-    """`count` samples of the order, or all, from `position` on."""
+def _samples(
+    order: ShardOrder, lane: Lane, position: int, count: int | None, epoch: int, guessed: bool = False
+) -> Iterator[Any]:
+    """`count` samples of the order, or all, from `position` on. See `Order.land` for `guessed`."""
 
     def readers() -> Iterator[Iterator[Any]]:
         source, notes, trace = order.source, Notes(), current_trace()
         spool, losses = Spool() if source.streamed else None, Losses(source.handler)
-        order.land(lane, position, epoch, notes)
+        order.land(lane, Cut(position), epoch, notes, guessed)
         blocks = order.blocks(lane, position, notes, walker_here(spool))
         cutter = Cutter(blocks if count is None else first_rows(blocks, count))
         reader, at = ChunkReader(source.urls, source.options, losses, spool), position
@@ -85,12 +87,7 @@ def _counting_repeats(items: Iterator[Any], repeats: Sequence[int]) -> Iterator[
 def _part_items(order: MixOrder, index: int, lane: Lane, position: int, epoch: Epoch) -> Iterator[Any]:
     part, trace = order.source.parts[index], current_trace()
     if part.source is not None:
-        own = order.part_order(index)
-        if (
-            part.deciding and own.shuffling.interleaves
-        ):  # how far the earlier epochs came is not known, so each begins elsewhere
-            own, position = dataclasses.replace(own, first_pass=epoch.number * LANDING), 0
-        samples = _samples(own, lane, position, None, epoch.number)
+        samples = _samples(order.part_order(index), lane, position, None, epoch.number, part.deciding > 0)
         yield from connect(samples, prepared(part.stages, trace.enclosure.fuse), 0)
     elif part.restart is None:
         blocks: Iterator[Block] = order.part_blocks(index, lane, position, Notes(), walker_here(None))
@@ -148,7 +145,9 @@ class _Chain:
             start = epoch.number * (needed or period * (plan.passes or 1)) + (turn or 0) * period
             return _mixed(order, lane, start, order.extent(lane) if turn is None else period, epoch, self._tally)
         assert isinstance(order, ShardOrder)
-        if plan.is_short and (needed is None or turn is not None):
+        if plan.is_short and needed is None and turn is None:
+            return _samples(order, lane, 0, None, epoch.number, guessed=True)
+        if plan.is_short and turn is not None:
             # How far the earlier epochs came is not known, so each begins at places of its own.
             order, needed = dataclasses.replace(order, first_pass=epoch.number * LANDING), None
         if turn is not None and not order.source.resampled:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fastshard.loader.progress import Position, Run
-from fastshard.plan.cursor import Cut, Mark, cursor_from, earliest_cut
+from fastshard.plan.cursor import Mark, cursor_from, earliest_cut
 from fastshard.plan.notes import Notes
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
     def as_guess(self, epoch: int) -> Place:
         """What another rank can take from this place: the weights, and roughly where the epoch began."""
-        starts = [Mark(0, Cut(earliest_cut(mark.cursor).position)) for mark in self.marks_in(epoch) if not mark.batches]
+        starts = [Mark(0, earliest_cut(mark.cursor).scaled(1)) for mark in self.marks_in(epoch) if not mark.batches]
         return Place([(epoch, mark) for mark in starts], Notes(weights=self.notes.weights), self.lost)
 
 
@@ -57,10 +57,12 @@ class PlacePoster:
         self._board, self._name, self._run, self._rank = board, f"place/{callsign}", run, rank
         self._posted: tuple[Mark, ...] = ()
         self._at: Any = None
+        self._reached: Any = None
 
     def __call__(self, ended: bool = False) -> None:
-        if (position := self._run.position) is not self._at or ended:
-            self._at = position
+        position, reached = self._run.position, self._run.chunking and self._run.chunking.reached
+        if position is not self._at or reached is not self._reached or ended:
+            self._at, self._reached = position, reached
             self._board.post(
                 self._name, [self._rank, self._run.epoch.seed, place_of(self._run, position, self._posted)]
             )

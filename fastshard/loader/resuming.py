@@ -57,7 +57,10 @@ def resume_planned(run: Run, saved: Saved, plan: Plan, workers: int) -> None:
     if run.begins is not None:
         # Whatever was held belongs to the old chunks. Ranks' positions shrink as their number grows.
         cut, scale = earliest_cut(run.begins.cursor), saved.details["layout"]["world_size"] / saved.layout["world_size"]
-        run.begins = Mark(0, Cut(int(cut.position * scale), 0, cut.feeds)) if plan.is_short or scale == 1 else None
+        cut = Cut(cut.position, 0, cut.feeds) if scale == 1 else cut.scaled(scale)
+        if not plan.is_short:
+            cut = cut._replace(position=run.epoch.number * (plan.order(run.epoch).extent(plan.lane()) or 0))
+        run.begins = Mark(0, cut) if plan.is_short or cut.feeds or scale == 1 else None
     if not saved.is_inside:
         return
     _require_one_to_one(saved, plan, places)
@@ -123,4 +126,5 @@ def _deal_again(run: Run, saved: Saved, plan: Plan, saver: Place) -> None:
     run.notes = Notes({**saver.notes.passes}, saver.notes.weights)
     if isinstance(order := plan.order(run.epoch), MixOrder) and is_first:
         lane = plan.first_lane(run.epoch, 0)
-        order.reweigh(lane, run.epoch.number * (order.extent(lane) or 0) + stint.batches * first, run.notes)
+        position = run.epoch.number * (order.extent(lane) or 0) + stint.batches * first
+        run.notes.weights = order.reweighed(lane, position, run.notes)

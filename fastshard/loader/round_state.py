@@ -27,6 +27,7 @@ from fastshard.plan.lengths import NoLength, length_of
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
 from fastshard.ranks.board import Board
+from fastshard.stages.packers import Packer
 
 
 def _at_start(loader_state: Callable[..., State]) -> Mark:
@@ -94,7 +95,7 @@ class RoundCheckpointer:
             return self.tracker.stopped_at.get(number)
         # `set_epoch` has jumped, so counts must say where the epochs before this one would have stopped.
         assert inner.plan is not None and plan.limit is not None
-        if not inner.plan.is_foreseeable:
+        if not inner.plan.is_foreseeable or any(isinstance(stage, Packer) for stage in plan.stages):
             return None
         undoing = [stage for stage in plan.stages if type(stage) in UNDOING]
         size, epoch, taken = math.prod(inner.plan.batch_sizes) if undoing else 1, 0, number * samples_in_epoch(plan)

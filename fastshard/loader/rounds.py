@@ -31,6 +31,7 @@ from fastshard.plan.cursor import Mark
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
 from fastshard.stages.batches import Batched
+from fastshard.stages.blocks import Blocks
 from fastshard.stages.chain import connect, informed, prepared, taken_out
 from fastshard.stages.filters import Select
 from fastshard.stages.stage import name_of, runs_user_code, window_of
@@ -103,6 +104,8 @@ class Rounds:
         self._head_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
         self._tail_draws = OwnGenerators() if runs_user_code(stages[at:]) else None
         self._by_samples = any(type(stage) in UNDOING for stage in stages[:at])
+        inner = self._checkpointer.work.plan
+        self._takes_blocks = inner is not None and any(type(s) is Blocks for s in (*inner.stages, *inner.part_stages))
         self._full_round = full_round(stages)
         self._wanted = 0  # the samples that would complete a `with_epoch`
         self._round: Round | None = None
@@ -133,7 +136,9 @@ class Rounds:
         return keys[0] if len(keys) == 1 and self._loader.batch_sampler is None else keys
 
     def _units(self, key: Any) -> int:
-        return count_samples(key) if self._by_samples else 1
+        if not self._by_samples:
+            return 1
+        return len(key) if self._takes_blocks else count_samples(key)  # a block's keys are those of its documents
 
     def _inputs(self, batches: LoaderIterator, first: list[Any], size: int) -> Iterator[Any]:
         for item in itertools.chain(taken_out(first), map(self._next_of, itertools.repeat(batches))):

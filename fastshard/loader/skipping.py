@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from fastshard.datasets.lost import Lost, lost_in
 from fastshard.loader.indices import inner_sampler
@@ -22,22 +29,49 @@ class Stopped(Exception):
 
 
 class Filling(NamedTuple):
-    """Whether batches must be `full`, and the indices to fill them from, if it is known which the sampler may give."""
+    """Whether batches must be `full`, and the indices to fill them from, if it is known which the sampler may give.
+
+    It is `shared` if other ranks have the same number of batches.
+    """
 
     full: bool = False
     spares: Sequence[Any] = ()
+    shared: bool = False
 
 
 def filling_for(sampler: Any, batching: bool, dataset: Any) -> Filling:
     """A sampler of the user's may hold some samples out, such as the validation's, so it has no spares."""
     inner = inner_sampler(sampler) if batching else sampler
     full = batching and bool(getattr(getattr(sampler, "batch_sampler", sampler), "drop_last", False))
+    shared = getattr(inner, "num_replicas", 1) > 1 or getattr(sampler, "num_processes", 1) > 1
+    spares: Sequence[Any] = ()
     if type(inner) is SubsetRandomSampler:
-        return Filling(full, inner.indices)
-    if type(inner) in (SequentialSampler, RandomSampler, DistributedSampler):
+        spares = inner.indices
+    elif type(inner) is WeightedRandomSampler:
+        spares = _Weighted(inner)
+    elif type(inner) in (SequentialSampler, RandomSampler, DistributedSampler):
         source = inner.dataset if type(inner) is DistributedSampler else inner.data_source
-        return Filling(full, _AllOf(dataset) if source is dataset else ())
-    return Filling(full, inner if type(inner) is range else ())
+        spares = _AllOf(dataset) if source is dataset else ()
+    elif type(inner) in (range, list, tuple) and not (batching and inner is sampler):
+        spares = inner
+    return Filling(full, spares, shared)
+
+
+class _Weighted(Sequence[Any]):
+    """The indices that have a weight, which are looked for only when a batch is to be filled."""
+
+    def __init__(self, sampler: WeightedRandomSampler) -> None:
+        self._weights = sampler.weights
+
+    @functools.cached_property
+    def _indices(self) -> Any:
+        return self._weights.nonzero().ravel()
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return int(self._indices[index])
 
 
 class _AllOf(Sequence[Any]):
@@ -103,6 +137,11 @@ class Skipper:
             return
         go_on = lost.handler(lost.error)
         self._trace.skipped += 1
+        if not go_on and self._filling.shared:
+            raise RuntimeError(
+                "a handler would end the epoch on this rank alone, and the others would wait for it for ever. On "
+                "several ranks, use one that continues, such as fastshard.warn_and_continue."
+            ) from lost.error
         if not go_on:
             raise Stopped
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -28,7 +29,7 @@ from fastshard.loader.stats import Stats
 from fastshard.loader.work import Kind, Work
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.chunking import Chunking
-from fastshard.plan.cursor import Mark, earliest_cut
+from fastshard.plan.cursor import Mark, earliest_cut, levels_of
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.mix_progress import MixProgress
 from fastshard.plan.notes import Notes
@@ -226,17 +227,31 @@ class Starter:
             start, notes, count = run.position.mark or chunking.begins, run.notes, run.stats.add_losses
             if not self.shuffle_buffer:
                 run.chunking, run.begins = chunking, chunking.begins
-            if isinstance(chunking.order, MixOrder) and not run.epoch.stints:
-                chunking.order.reweigh(chunking.lane, chunking.beyond(start, run.position.batches), notes)
             chunking.forget(earliest_cut(chunking.begins.cursor), notes)
             chunking.land(notes)
         if plan.splits:  # counted here, as the stream reader would forget it with the epoch
             for source in plan.shard_sources:
                 source.has_counts(by_reading=source.splits_samples and not source.resampled)
-        spool = self.streams.spool if self.streams else Spool() if self.is_streamed else None
-        executor = self._executor(run, lambda worker: begin, spool)
-        walk = self.streams.walker() if self.streams else walker_here(spool)
-        progress = None
+
+        def deliveries(count: Callable[..., None]) -> Iterator[Delivery]:
+            spool = self.streams.spool if self.streams else Spool() if self.is_streamed else None
+            executor = self._executor(run, lambda worker: begin, spool)
+            walk = self.streams.walker() if self.streams else walker_here(spool)
+            return planned_epoch(chunking, start, notes, walk, spool, executor, self.prefetch, count)
+
         if isinstance(chunking.order, MixOrder) and begin.padding is None:
-            progress = run.stats.mix = MixProgress(chunking, notes, start.cursor)
-        return Started(planned_epoch(chunking, start, notes, walk, spool, executor, self.prefetch, count, progress))
+            run.stats.mix = MixProgress(chunking, notes)
+            if not run.epoch.stints:
+                _reweigh(chunking, notes, start, run.position.batches, lambda: deliveries(Stats().add_losses))
+        return Started(deliveries(count))
+
+
+def _reweigh(chunking: Chunking, notes: Notes, start: Mark, batches: int, trial: Callable[[], Iterator[Any]]) -> None:
+    """New weights may hold only beyond all that was read for so many batches. A trial run with the old shows where."""
+    order, position = chunking.order, earliest_cut(start.cursor).position
+    assert isinstance(order, MixOrder)
+    has_read_on = batches > start.batches or start.skip or any(level.held for level in levels_of(start.cursor))
+    if has_read_on and notes.weights and order.reweighed(chunking.lane, position, notes) != notes.weights:
+        collections.deque(itertools.islice(trial(), max(1, batches - start.batches)), 0)
+        position = chunking.reached.position
+    notes.weights = order.reweighed(chunking.lane, position, notes)

@@ -31,7 +31,7 @@ class Stats:
         repeated: Samples read again by `with_epoch`, `repeat`, `resampled` or `mix`, or as padding.
         filtered: Samples dropped by `select` or `map`.
         padded: Of the repeated, those that kept this rank in step.
-        parts: For each dataset of a `mix`, `samples`, the items that this rank has taken from it in this epoch, and
+        parts: For each dataset of a `mix`, `samples`, the items that this rank has read from it in this epoch, and
             `passes`, how often it has been gone through since training began. `passes` is None if the dataset's
             samples are not counted, or if the pipeline runs whole in each worker.
         wait_seconds: The time that the training loop spent waiting for batches.
@@ -79,6 +79,7 @@ class Stats:
     def describe_losses(self) -> str:
         """What happened that the user did not ask for, or nothing."""
         events = [f"handlers skipped {self.skipped:,} samples or damaged shards"] * bool(self.skipped)
+        events += [f"all {self.filtered:,} samples were left out"] * bool(self.filtered and not self.batches)
         events += [f"{self.padded:,} samples were repeated to keep the ranks in step"] * bool(self.padded)
         return f"{' and '.join(events)} in this epoch of {self.samples:,} samples; see loader.stats" if events else ""
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import warnings
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,11 +56,15 @@ def by_largest(sizes: Sizes, capacity: float) -> tuple[Groups, bool]:
 
 
 class Place(NamedTuple):
-    """The next group is number `given` of the round that starts with sample `first`, after `step` groups."""
+    """The next group is number `given` of the round that starts with sample `first`, after `step` groups.
+
+    Inside a round, `checksum` is that of its sizes.
+    """
 
     first: int = 0
     step: int = 0
     given: int = 0
+    checksum: int = 0
 
 
 class Fitter:
@@ -86,10 +92,10 @@ class Fitter:
         """None if it needs more sizes, or with `final`, which says that no more will come, if it has none left."""
         if not self._groups and not self._begin_round(final):
             return None
-        first, step, given = self.place
+        first, step, given, checksum = self.place
         if not final and self._waiting < self._weight * given / len(self._groups):
             return None
-        group, self.place = self._groups[given], Place(first, step, given + 1)
+        group, self.place = self._groups[given], Place(first, step, given + 1, checksum)
         if given + 1 == len(self._groups):
             self.place, self._groups = Place(first + self._samples, step + given + 1), []
         return group
@@ -106,9 +112,22 @@ class Fitter:
                 self._groups = [sorted([numbers[index] for index in groups[at]]) for at in self._turns(len(groups))]
                 self._samples, self._weight, self._sizes = count, float(weights[count - 1]), [sizes[count:]]
                 self._waiting, self._goal = self._waiting - self._weight, LEAST_ROUND
+                self._check(zlib.crc32(sizes[:count].astype("<f8").tobytes()))
                 return True
             self._goal *= 2
         return False
+
+    def _check(self, checksum: int) -> None:
+        """Other sizes give other groups, so passing over the first would lose samples."""
+        if self.place.given and checksum != self.place.checksum:
+            warnings.warn(
+                f"the samples' sizes are not those from before the state was saved, so up to {self.place.given} "
+                "groups come again. For an exact resume, keep `size` as it was, and draw random numbers only from "
+                "torch, numpy.random or random.",
+                stacklevel=1,
+            )
+            self.place = self.place._replace(given=0)
+        self.place = self.place._replace(checksum=checksum)
 
     def _turns(self, count: int) -> list[int]:
         """For each of the next steps, the rank by size of its group.

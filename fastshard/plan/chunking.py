@@ -66,7 +66,7 @@ class Chunking:
         self.begins = begins or nominal
         self.start = earliest_cut(self.begins.cursor).position if plan.is_short else nominal.cursor.position
         self.boundary: Boundary | None = None
-        self.final_feeds: tuple[tuple[int, int, int], ...] = ()  # set once the epoch has been read to its end
+        self.reached = earliest_cut(self.begins.cursor)  # after the last chunk on which a delivery has depended
         if (
             plan.is_short
             and needed
@@ -99,7 +99,8 @@ class Chunking:
     def land(self, notes: Notes) -> None:
         """Prepares the order for this epoch, in case those before it were not read here."""
         thins = any(isinstance(stage, (Select, Packer)) for stage in self.plan.stages)
-        self.order.land(self.lane, self.start, self.epoch.number, notes, self.plan.is_short and thins)
+        start = Cut(self.start, 0, earliest_cut(self.begins.cursor).feeds)
+        self.order.land(self.lane, start, self.epoch.number, notes, self.plan.is_short and thins)
 
     def forget(self, cut: Cut, notes: Notes) -> None:
         if not self.epoch.stints:
@@ -129,18 +130,13 @@ class Chunking:
         cut = Cut(self.start + passes * samples + chunks * size, passes * -(-samples // size) + chunks)
         return Mark(passes * per_pass + chunks * each, cut)
 
-    def beyond(self, mark: Mark, batches: int) -> int:
-        """A position past all that a resume at `mark` has to read again on its way to so many batches."""
-        again = sum(level.next - level.first for level in levels_of(mark.cursor)) + bool(mark.skip)
-        return earliest_cut(mark.cursor).position + (again + batches - mark.batches) * self.size
-
     def following(self, latest: Mark, lost: bool) -> Mark | None:
         """Where the next epoch begins if this one stops at `latest`, or None for its nominal place."""
         if not self.plan.continues or self.epoch.stints:
             return None
         cut, levels = earliest_cut(latest.cursor), levels_of(latest.cursor)
         if not self.plan.is_short or (self.boundary and not lost):
-            return Mark(0, Cut(self.start + (self.extent or 0), 0, self.final_feeds or cut.feeds))
+            return Mark(0, Cut(self.start + (self.extent or 0), 0, self.reached.feeds or cut.feeds))
         if any(level.ended for level in levels) or not (latest.skip or any(level.held for level in levels)):
             return Mark(0, Cut(cut.position, 0, cut.feeds))
         return latest._replace(batches=0)

@@ -17,6 +17,11 @@ class Cut(NamedTuple):
     feeds: tuple[tuple[int, int, int], ...] = ()
     narrow: bool = False
 
+    def scaled(self, scale: float) -> Cut:
+        """Roughly as far in, for a rank whose order is so many times as long."""
+        feeds = tuple((part, int(position * scale), 0) for part, position, _ in self.feeds)
+        return Cut(int(self.position * scale), 0, feeds)
+
 
 class Held(NamedTuple):
     """Samples that wait for a group: those from `start` on, in parcel number `parcel` of the `ordinal`-th outcome."""
@@ -30,8 +35,8 @@ class Held(NamedTuple):
 class Pooled(NamedTuple):
     """A level that has seen `next` outcomes. `upstream` is the position before the `first`-th, its oldest held one.
 
-    A `Cut` in its place means that nothing is held. The flags are those of `engine.regrouping`, and `step` and
-    `given` those of an `order.fitting.Place`.
+    A `Cut` in its place means that nothing is held. The flags are those of `engine.regrouping`, and the last three
+    fields those of an `order.fitting.Place`.
     """
 
     upstream: Cut | Pooled
@@ -44,6 +49,7 @@ class Pooled(NamedTuple):
     ended: bool = False
     step: int = 0
     given: int = 0
+    checksum: int = 0
 
 
 class Mark(NamedTuple):

@@ -245,18 +245,22 @@ class MixOrder:
             if self.source.parts[index].source is not None:
                 yield self.part_order(index), start
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
-        for order, start in self._shard_parts(lane, Cut(position), notes):
-            order.land(lane, start, epoch, notes, guessed or self.source.parts[order.part].deciding > 0)
+    def land(self, lane: Lane, start: Cut, epoch: int, notes: Notes, guessed: bool = False) -> None:
+        known = {part for part, *_ in start.feeds}
+        for order, position in self._shard_parts(lane, start, notes):
+            is_fed = self.source.parts[order.part].deciding > 0
+            if position:
+                order.land(lane, Cut(position), epoch, notes, order.part not in known if is_fed else guessed)
 
     def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         for order, start in self._shard_parts(lane, cut, notes):
             order.forget(lane, Cut(start), notes)
 
-    def reweigh(self, lane: Lane, position: int, notes: Notes) -> None:
-        """Makes the source's present schedule hold from `position` on."""
+    def reweighed(self, lane: Lane, position: int, notes: Notes) -> list[tuple[int, tuple[float, ...]]]:
+        """The noted weights, with the source's present schedule from `position` on."""
         at, schedule = position * lane.world if notes.weights else 0, self.source.schedule
         now, later = [weights for start, weights in schedule if start <= at][-1], [c for c in schedule if c[0] > at]
         noted = notes.weights[-1 - len(later) :]
-        if not noted or noted[0][1] != now or noted[1:] != later:
-            notes.weights = [*(change for change in notes.weights if change[0] < at), (at, now), *later]
+        if noted and noted[0][1] == now and noted[1:] == later:
+            return notes.weights
+        return [*(change for change in notes.weights if change[0] < at), (at, now), *later]

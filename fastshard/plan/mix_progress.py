@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fastshard.plan.chunking import Chunking
-from fastshard.plan.cursor import Cut, Pooled, earliest_cut
+from fastshard.plan.cursor import Cut
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.notes import Notes
 from fastshard.shards.counts import quick_to_count
@@ -13,14 +13,13 @@ from fastshard.shards.counts import quick_to_count
 
 @dataclass
 class MixProgress:
-    """The engine only moves `cursor`; the rest is worked out when someone asks."""
+    """It is worked out only when someone asks."""
 
     chunking: Chunking
     notes: Notes
-    cursor: Cut | Pooled
 
     def passes(self) -> list[float | None]:
-        chunking, cut = self.chunking, earliest_cut(self.cursor)
+        chunking, cut = self.chunking, self.chunking.reached
         order, lane, epoch = chunking.order, chunking.lane, chunking.epoch
         assert isinstance(order, MixOrder)
         if epoch.stints and (share := chunking.plan.share(epoch, lane)) is not None:

@@ -89,8 +89,8 @@ class Order(Protocol):
 
     def blocks(self, lane: Lane, position: int, notes: Notes, walk: Walker) -> Iterator[Block]: ...
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
-        """Prepares for an epoch that starts at `position`, although the ones before it have not been read.
+    def land(self, lane: Lane, start: Cut, epoch: int, notes: Notes, guessed: bool = False) -> None:
+        """Prepares for an epoch that starts there, although the ones before it have not been read.
 
         It is `guessed` if only reading them would tell how far they came.
         """

@@ -14,6 +14,7 @@ from fastshard.errors import redacted
 from fastshard.order._shuffle import mix_seed
 from fastshard.order.shares import Share, what_is_left
 from fastshard.plan.counting import batchers, first_unpredictable, is_one_to_one, items_after, keeps_partial, skips
+from fastshard.plan.mistakes import check_sequence
 from fastshard.plan.mix_order import MixOrder, MixSource
 from fastshard.plan.order import Epoch, Lane, Order, Shuffling
 from fastshard.plan.shard_order import ShardOrder
@@ -46,6 +47,7 @@ def compile_plan(
     if not pipeline:
         raise ValueError("the pipeline has no stages")
     source, *written = pipeline
+    check_sequence(written, batcher)
     source = source.compiled() if isinstance(source, Recipe) else source
     if isinstance(source, ShardSource) and source.epoch_size and (passes != 1 or limit is not None):
         raise ValueError("epoch_size sets the epoch's length, so it cannot be combined with with_epoch or repeat")

@@ -73,19 +73,27 @@ class ShardOrder:
     def track(self, lane: Lane) -> str:
         return f"{self.part}/{lane.rank}/{lane.world}"
 
-    def land(self, lane: Lane, position: int, epoch: int, notes: Notes, guessed: bool = False) -> None:
+    def land(self, lane: Lane, start: Cut, epoch: int, notes: Notes, guessed: bool = False) -> None:
         """Where finding the position would mean reading all that lies before it, a new pass is said to start there.
 
         After a guess that is better than going on, which would repeat the earlier epochs' samples in their order.
         """
-        source = self.source
-        if not position or self.track(lane) in notes.passes:
+        source, track = self.source, self.track(lane)
+        if not (epoch if guessed else start.position) or track in notes.passes:
             return
         each_worker_would_count = source.resampled and lane.workers > 1
-        if (guessed and self.shuffling.interleaves) or (
-            source.streamed and (each_worker_would_count or not source.has_counts(by_reading=True))
-        ):
-            notes.passes[self.track(lane)] = {epoch * LANDING: PassNotes(position)}
+        if guessed or (source.streamed and (each_worker_would_count or not source.has_counts(by_reading=True))):
+            entry = self._random_entry(self._reading(lane), epoch * LANDING) if guessed else 0
+            notes.passes[track] = {epoch * LANDING: PassNotes(start.position - entry)}
+
+    def _random_entry(self, lane: Lane, number: int) -> int:
+        """A place in a pass whose shards are not entered at random anyway, or 0."""
+        source = self.source
+        if self.shuffling.interleaves or not source.has_counts(by_reading=True):
+            return 0
+        segments = itertools.islice(self.segments(lane, number), 1 if source.shardshuffle or source.resampled else None)
+        size = sum(lengths_of(source, segments, PassNotes(0), tolerant=True))
+        return Draws(mix_seed(self.seed, number, lane.rank, lane.worker, 2)).below(size) if size else 0
 
     def forget(self, lane: Lane, cut: Cut, notes: Notes) -> None:
         notes.forget(self.track(lane), cut.position)

@@ -69,6 +69,8 @@ class Peers:
         self._stop.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
+        if ended and self._post_place is not None:  # first, as a rank that sees the end may save its state at once
+            self._post_place()
         self._post(self.steps if ended else 0, ended)
 
     def _of_this_run(self, note: Any, lenient: bool) -> Any:

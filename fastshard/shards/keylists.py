@@ -28,10 +28,13 @@ Batches = Iterator[tuple[NDArray[np.int64], str]]
 
 _BATCH = 1 << 16
 _AS_TEXT = "Convert them to the names that the files have, with any leading zeros, such as f'{number:09d}'."
+_NAMES = "Give a flat list of the files' names without their extensions."
 
 
 def read_keys(keys: Any, column: str | None, storage_options: Mapping[str, Any] | None) -> KeySet:
-    if isinstance(keys, (str, os.PathLike)) or (isinstance(keys, (list, tuple)) and _are_paths(keys, column)):
+    if isinstance(keys, (str, os.PathLike)) and os.fspath(keys).lower().endswith(".txt") and column is None:
+        found = key_set_of(_batches(_lines(os.fspath(keys), Store(storage_options))))
+    elif isinstance(keys, (str, os.PathLike)) or (isinstance(keys, (list, tuple)) and _are_paths(keys, column)):
         files = _parquet_files(keys, storage_options)
         found = key_set_of(batch for url in files for batch in _from_parquet(url, column, Store(storage_options)))
     elif (names := getattr(keys, "column_names", getattr(keys, "columns", None))) is not None:
@@ -40,9 +43,15 @@ def read_keys(keys: Any, column: str | None, storage_options: Mapping[str, Any] 
         raise TypeError(f"column= is for Parquet files and tables, but subset() got a {type(keys).__name__}")
     else:
         found = key_set_of(_batches(keys))
-    if found.example is not None and found.example.endswith(("\n", "\r")):
-        raise ValueError(f"subset() got keys with line ends, such as {found.example!r}. Use file.read().splitlines().")
     return found
+
+
+def _lines(url: str, store: Store) -> list[str]:
+    try:
+        text = store.read(url).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the keys in {redacted(url)} are not UTF-8 ({error}); save the file as that") from None
+    return text.splitlines()
 
 
 def _are_paths(keys: Any, column: str | None) -> bool:
@@ -50,6 +59,7 @@ def _are_paths(keys: Any, column: str | None) -> bool:
 
 
 def _chosen(names: list[str], column: str | None, table: str) -> str:
+    names = [name for name in names if not str(name).startswith("__index_level_")] or names  # as pandas saves one
     if column is None and len(names) == 1:
         return names[0]
     if column is None or column not in names:
@@ -76,11 +86,15 @@ def _batches(keys: Any) -> Batches:
 
 def _from_list(keys: list[Any]) -> tuple[NDArray[np.int64], str]:
     try:
-        return hashes_of(keys), str(keys[0])
+        hashes = hashes_of(keys)
     except TypeError as error:
         (key,) = error.args
+    else:
+        # Lines of a file may bring blanks and a byte order mark along. A name may have them too, so both count.
+        cleaned = [clean for key in keys if (clean := key.strip(" \t\r\n\ufeff")) != key]
+        return np.concatenate([hashes, hashes_of(cleaned)]) if cleaned else hashes, str(keys[0])
     is_missing = key is None or repr(key) in ("nan", "<NA>")
-    remedy = "Leave out the missing values." if is_missing else _AS_TEXT
+    remedy = "Leave out the missing values." if is_missing else _AS_TEXT if type(key) in (int, float) else _NAMES
     raise TypeError(f"keys are strings, but subset() got {key!r}, of type {type(key).__name__}. {remedy}")
 
 

@@ -88,6 +88,8 @@ class Blocks(Packer):
         self.window, self.shown = 128, (length,)
 
     def _constant(self, tokens: Any, name: str) -> Integers:
+        if isinstance(tokens, str):
+            raise TypeError(f"{name} must be a token's id, such as tokenizer.eos_token_id, but is {tokens!r}")
         ids = self._as_ids([] if tokens is None else np.atleast_1d(tokens), name)
         # The narrowest type, so that it does not widen the documents that it is joined with.
         return ids.astype(np.result_type(np.uint8, *map(np.min_scalar_type, ids.tolist())))
@@ -116,6 +118,8 @@ class Blocks(Packer):
             if len(names) != 1:
                 raise ValueError(f"{this_sample()} has the fields {names}; name that of the tokens: blocks(field=...)")
             sample = getfirst(sample, str(names[0]))
+        elif isinstance(self.field, str):
+            raise TypeError(f"blocks(field={self.field!r}) takes dicts, but {this_sample()} is {type(sample).__name__}")
         elif self.field is not None:
             sample = sample[self.field]
         elif type(sample) is tuple and sample and not isinstance(sample[0], (int, np.integer)):

@@ -108,15 +108,15 @@ class FluidInterface:
         return self.compose(batches.Bucketed(batchsize, key, *args, **kw))
 
     def blocks(self: Self, length: int, separator: int | Sequence[int] | None = None, **kw: Any) -> Self:
-        """Joins token sequences end to end and cuts them into blocks of `length`."""
+        """Joins token sequences end to end and cuts them into blocks of `length`. See `fastshard.blocks`."""
         return self.compose(blocks.Blocks(length, separator, **kw))
 
     def binned(self: Self, capacity: float, size: Callable[[Any], float], *args: Any, **kw: Any) -> Self:
-        """Gives lists of whole samples whose sizes add up to at most `capacity`."""
+        """Gives lists of whole samples whose sizes add up to at most `capacity`. See `fastshard.binned`."""
         return self.compose(sized.Binned(capacity, size, *args, **kw))
 
     def budgeted(self: Self, budget: float, size: Callable[[Any], float], *args: Any, **kw: Any) -> Self:
-        """Makes padded batches of similar samples, whose number times the largest size is at most `budget`."""
+        """Makes padded batches of similar samples that fit a `budget`. See `fastshard.budgeted`."""
         return self.compose(sized.Budgeted(budget, size, *args, **kw))
 
     def unbatched(self: Self) -> Self:

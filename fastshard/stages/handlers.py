@@ -76,13 +76,13 @@ class Deferred(Exception):
 class Losses:
     """Applies one stage's handler and counts what it skips. The stage sets `passed` once a sample gets through."""
 
-    __slots__ = ("_count", "_handler", "passed", "stopped", "trace")
+    __slots__ = ("_count", "_handler", "passed", "skipped", "stopped", "trace")
 
     def __init__(self, handler: Handler = reraise_exception) -> None:
         self.passed = self.stopped = False
         self.trace = current_trace()
         self._handler = handler
-        self._count = 0
+        self._count = self.skipped = 0
 
     def survive(self, error: Exception) -> bool:
         """Whether the stage goes on after `error`."""
@@ -91,6 +91,7 @@ class Losses:
             handler, error = error.handler, error.error
             error.__suppress_context__ = True
         go_on = handler(error)
+        self.skipped += 1
         self.trace.skipped += 1
         if go_on:
             self.drop(error)

@@ -43,6 +43,8 @@ def _stacked(arrays: Sequence[Any], pad: float) -> tuple[Any, Any]:
 
 def _check_fits(pad: float, batch: Any) -> None:
     is_tensor = isinstance(batch, torch.Tensor)
+    if batch.dtype in (torch.bool, np.bool_) and pad not in (0, 1):
+        raise ValueError(f"cannot pad a boolean mask with {pad}; give pad= as a dict by field")
     try:
         limits = torch.iinfo(batch.dtype) if is_tensor else np.iinfo(batch.dtype)
     except (TypeError, ValueError):  # not integers
@@ -59,7 +61,9 @@ def _collated(values: Sequence[Any], pad: float | Mapping[Any, float]) -> tuple[
     elif isinstance(first, (Mapping, tuple)):
         return (_by_field(values, pad),)
     elif not (isinstance(first, (torch.Tensor, np.ndarray)) and first.ndim):
-        return (combine(values),)
+        return (np.array(values) if isinstance(first, np.number) else combine(values),)
+    elif strays := {type(value).__name__ for value in values if not isinstance(value, (torch.Tensor, np.ndarray))}:
+        raise TypeError(f"cannot pad a field that is an array in some samples and {min(strays)} in others")
     if isinstance(pad, Mapping):
         raise ValueError(f"pad names the fields {list(pad)}, but the samples are plain arrays; pass one value")
     return _stacked(values, pad)
@@ -83,7 +87,8 @@ def padded_collation_fn(samples: Sequence[Any], pad: float | Mapping[Any, float]
     """Collates by field. Arrays, tensors and lists of numbers are padded at their ends, and come with their lengths.
 
     In a tuple the lengths follow their field; in a dict, `audio` gets `audio_lengths`. For arrays with several axes,
-    a sample's length is its shape. Other numbers become arrays, and the rest lists.
+    a sample's length is its shape. Other numbers become arrays, and the rest lists. Lists that are all empty count
+    as lists of numbers.
 
     Args:
         samples: Tuples, dicts or arrays.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from fastshard.stages._loops import gather, mapped, with_keys
@@ -42,9 +43,9 @@ class SeveralAtOnce(SampleStage):
                 raise
             except Exception as error:
                 results, failure = samples, error
-            skipped = trace.skipped
+            skipped = losses.skipped
             yield from mapped(with_keys(results, keys, trace), self.function() if failure else self.unwrap, losses)
-            if failure is not None and trace.skipped == skipped:
+            if failure is not None and losses.skipped == skipped:
                 trace.key = keys
                 raise failure
 
@@ -56,7 +57,8 @@ class MapBatched(SeveralAtOnce):
     one at fault, so it may assign to a sample's fields but should not change their values in place.
 
     Args:
-        f: Takes a list of samples and returns as many results. A dict keeps its `__key__`, and None drops a sample.
+        f: Takes a list of samples and returns as many results, or a dict of such lists, as tokenizers do. A result
+            that is a dict keeps its `__key__`, and None drops a sample.
         size: The most samples in a list. Under a loader a list ends with its batch.
         handler: Decides about a sample for which `f` raises.
 
@@ -72,16 +74,19 @@ class MapBatched(SeveralAtOnce):
     ) -> None:
         if not callable(f):
             raise TypeError(f"map_batched() takes a function, but got {f!r}")
-        if size < 1:
+        if operator.index(size) < 1:
             raise ValueError(f"map_batched() needs a size of at least 1, but got {size}")
         self.f, self.size, self.handler, self.shown = f, size, handler, (f,)
 
     def apply(self, samples: list[Any]) -> list[Any]:
-        returned = self.f([sample.copy() if type(sample) is dict else sample for sample in samples])
-        if isinstance(returned, (Mapping, str, bytes)) or not isinstance(returned, Iterable):
+        returned: Any = self.f([sample.copy() if type(sample) is dict else sample for sample in samples])
+        if isinstance(returned, Mapping):  # columns, as a tokenizer returns them
+            if any(not isinstance(column, Sized) or len(column) != len(samples) for column in returned.values()):
+                raise WrongResults(f"each field that {name_of(self.f)} returns must have a value for each sample")
+            returned = [dict(zip(returned, row)) for row in zip(*returned.values())]
+        if isinstance(returned, (str, bytes)) or not isinstance(returned, Iterable):
             raise WrongResults(
-                f"map_batched() needs a list with a result for each sample, but {name_of(self.f)} returned a "
-                f"{type(returned).__name__}. Of a tokenizer's output, return one field, such as ['input_ids']."
+                f"map_batched() needs a result for each sample, but {name_of(self.f)} returned {returned!r:.80}"
             )
         if len(results := list(returned)) != len(samples):
             raise WrongResults(

@@ -32,7 +32,7 @@ class Sized(Packer):
         collation_fn: Collation | None,
         handler: Handler,
     ) -> None:
-        if not 0 < capacity < math.inf:
+        if callable(capacity) or not 0 < capacity < math.inf:
             raise ValueError(f"the {self.limit_name} must be a number above 0, but is {capacity!r}")
         if not callable(size):
             raise TypeError(f"size must be a function that gives a sample's size, such as len, but is {size!r}")

@@ -18,8 +18,8 @@ class Subset(Select):
     over ranks and a `mix` count only those that are kept. Elsewhere it is a `select`.
 
     Args:
-        keys: Strings in any iterable, array or column; a table; or Parquet files, as a path, a pattern, a folder or,
-            with `column`, a list. Keys that no sample has are ignored.
+        keys: Strings in any iterable, array or column; a table; a `.txt` file with one on each line; or Parquet files,
+            as a path, a pattern, a folder or, with `column`, a list. Keys that no sample has are ignored.
         column: The column of a table or of the files, if they have several.
         storage_options: Credentials and settings for remote Parquet files.
 
@@ -45,8 +45,8 @@ class Subset(Select):
         def is_kept(item: Any) -> bool:
             if not isinstance(key := trace.key, str):
                 raise TypeError(
-                    f"subset() needs each sample's key, but this {type(item).__name__} has none. Put it before any "
-                    "batching, and before stages that lose the '__key__'."
+                    f"subset() needs each sample's key, but this {type(item).__name__} has none. Put it after the "
+                    "shards are read, and before any batching or stage that loses the '__key__'."
                 )
             return holds(key)
 

@@ -255,3 +255,82 @@ def test_a_mix_that_runs_whole_counts_its_parts():
     loader = fs.DataLoader(fs.mix(["ab", "c"], [3, 1], epoch_size=8).compose(iter), 2)
     assert len(list(loader)) == 4
     assert loader.stats.parts == [(6, None), (2, None)]
+
+
+def firsts(items):
+    """The documents that begin in these blocks or groups."""
+    return [number for item in items for number in np.concatenate(item, axis=None).tolist() if number < 2000]
+
+
+def mixed_blocks(shards, weights=(1, 1), **options):
+    parts = [tokens(part, **options).blocks(16, EOS) for part in (shards[:1], shards[2:])]
+    return fs.mix(parts, weights, seed=0, epoch_size=200)
+
+
+@pytest.mark.parametrize("packs", ["parts", "mix"])
+def test_new_weights_on_resuming_repeat_and_lose_nothing(shards, packs):
+    def loader(weights):
+        if packs == "parts":
+            return fs.DataLoader(mixed_blocks(shards, weights), 8)
+        mixed = fs.mix([tokens(shards[:1]), tokens(shards[2:])], weights, seed=0, epoch_size=500)
+        return fs.DataLoader(mixed.binned(200, len), None)
+
+    seen = firsts(itertools.islice(before := loader([9, 1]), 3))
+    (after := loader([1, 9])).load_state_dict(saved(before))
+    seen = sorted(seen + firsts(after))
+    first = sum(number < 500 for number in seen)
+    assert seen == [*range(first), *range(503, 503 + len(seen) - first)]
+    assert len(seen) - first > 0.25 * len(seen)
+
+
+def test_leaving_epochs_of_a_mix_of_blocks_early_repeats_nothing(shards):
+    loader = fs.DataLoader(mixed_blocks(shards), 8)
+    seen = firsts(batch for _ in range(3) for batch in itertools.islice(loader, 5))
+    assert len(seen) == len(set(seen)) > 50
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_epochs_that_cannot_go_on_reach_all_of_an_unshuffled_dataset(shards, mixed):
+    dataset = mixed_blocks(shards) if mixed else tokens(shards).blocks(16, EOS).with_epoch(200)
+    assert len(set(firsts(block[None] for _ in range(30) for block in dataset))) > 1100
+
+
+def test_other_sizes_on_resuming_lose_nothing(shards):
+    before, after = (
+        fs.DataLoader(tokens(shards).binned(999, size), None) for size in (len, lambda ids: 9 + ids[0] % 7)
+    )
+    seen = []
+    for group in before:
+        seen += firsts([group])
+        if (mark := json.loads(saved(before)["details"])["places"]["0"]["marks"][-1])[1] > 3 and not mark[3]:
+            break
+    after.load_state_dict(saved(before))
+    with pytest.warns(UserWarning, match="sizes are not those from before"):
+        assert set(seen + firsts(after)) == set(range(sum(COUNTS)))
+
+
+def test_only_what_loses_everything_after_a_packer_is_hopeless(shards, monkeypatch):
+    monkeypatch.setattr(fs.stages.handlers, "HOPELESS_LOSSES", 100)
+    endless = tokens(shards[:1], resampled=True)
+    assert len(next(iter(fs.DataLoader(endless.select(lambda ids: ids[0] < 3).binned(400, len, len), 2)))) == 2
+    with pytest.raises(RuntimeError, match="every sample"):
+        next(iter(fs.DataLoader(endless.binned(400, len).map(float, handler=fs.ignore_and_continue), None)))
+
+
+def test_epochs_after_a_stop_do_not_depend_on_the_workers(shards):
+    def epochs(workers):
+        stopping = mixed_blocks(shards).map(lambda block: block * (1 // int(block[0] % 37 > 0)), fs.ignore_and_stop)
+        loader = fs.DataLoader(stopping, 3, num_workers=workers)
+        return [as_lists(loader) for _ in range(3)]
+
+    assert epochs(0) == epochs(2)
+
+
+def test_usual_mistakes_are_named(shards):
+    for dataset in tokens(shards).budgeted(200, len), tokens(shards).binned(200, len):
+        with pytest.raises(ValueError, match="batch_size=None"):
+            next(iter(fs.DataLoader(dataset)))
+    with pytest.raises(ValueError, match="before decode"):
+        next(iter(fs.WebDataset(shards).decode().join(shards)))
+    with pytest.warns(UserWarning, match="all 1,500 samples were left out"):
+        assert not list(fs.DataLoader(tokens(shards).blocks(10**6)))

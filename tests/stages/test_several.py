@@ -41,10 +41,22 @@ def test_an_error_names_the_sample_at_fault(dataset):
     ("f", "message"),
     [
         (lambda samples: samples[:1], "got 1 results"),
-        (lambda samples: {"input_ids": samples}, "returned a dict"),
+        (lambda samples: {"input_ids": samples, "size": 1}, "a value for each sample"),
         (lambda samples: [len(*samples)], "exactly one argument"),
     ],
 )
 def test_a_fault_of_the_function_is_not_skipped(dataset, f, message):
     with pytest.raises(TypeError, match=message):
         list(dataset.map_batched(f, handler=fs.ignore_and_continue))
+
+
+def test_a_handler_skips_in_a_pipeline_that_runs_whole():
+    numbers = fs.FluidWrapper(range(10)).map_batched(
+        lambda ns: [n + 0 // (n - 3) for n in ns], 9, fs.ignore_and_continue
+    )
+    assert [n for batch in fs.DataLoader(numbers, 2) for n in batch.tolist()] == [0, 1, 2, *range(4, 10)]
+
+
+def test_columns_become_samples(dataset):
+    rows = dataset.map_batched(lambda samples: {"a": [sample["cls"] for sample in samples], "b": ["b"] * len(samples)})
+    assert list(rows) == [{"a": number, "b": "b", "__key__": f"{number:06d}"} for number in range(50)]

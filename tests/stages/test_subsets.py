@@ -101,7 +101,8 @@ def test_keys_come_from_parquet_files(shards, nginx):
 
 
 def test_bad_keys_are_named(shards, tmp_path):
-    (tmp_path / "keys.txt").write_text("000001\n000002")
+    (tmp_path / "keys.csv").write_text("000001\n000002")
+    (tmp_path / "keys.txt").write_text("000001\n000002", "utf-16")
     for given, column, kind, message in [
         (["a", 7], None, TypeError, "got 7, of type int.*leading zeros"),
         (np.arange(3), None, TypeError, "got 0, of type int"),
@@ -112,8 +113,8 @@ def test_bad_keys_are_named(shards, tmp_path):
         (parquet(tmp_path / "n.parquet", [5]), "key", TypeError, "column 'key' of .*n.parquet holds int64, such as 5"),
         (tmp_path / "n.parquet", None, ValueError, r"several columns.*\['score', 'key'\]"),
         (tmp_path / "n.parquet", "uid", ValueError, "no column 'uid'"),
-        (tmp_path / "keys.txt", None, ValueError, "cannot read .*keys.txt as Parquet"),
-        ((tmp_path / "keys.txt").read_text().splitlines(True), None, ValueError, "line ends"),
+        (tmp_path / "keys.csv", None, ValueError, "cannot read .*keys.csv as Parquet"),
+        (tmp_path / "keys.txt", None, ValueError, "keys.txt are not UTF-8"),
         ("000001", None, FileNotFoundError, "single key in a list"),
     ]:
         with pytest.raises(kind, match=message):
@@ -276,3 +277,11 @@ def test_random_access_to_a_subset(shards):
     assert (len(whole), keys(part), part[KEPT[5]]["cls"], part.position(KEPT[5])) == (203, KEPT, int(KEPT[5]), 5)
     assert "000080" in whole and "000080" not in part
     assert part.fingerprint != whole.fingerprint
+
+
+def test_keys_from_a_text_file_as_editors_save_it(tmp_path):
+    (path := tmp_path / "keys.txt").write_bytes(b"\xef\xbb\xbfa\r\nb \r\n\r\nc d\r\n")
+    samples = fs.FluidWrapper([{"__key__": key} for key in ("a", "b", "c", "c d")])
+    with open(path, encoding="utf-8") as lines:
+        for keys in path, lines:
+            assert [sample["__key__"] for sample in samples.subset(keys)] == ["a", "b", "c d"]

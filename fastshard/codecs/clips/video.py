@@ -93,6 +93,7 @@ class VideoClip(Clip):
             clip.check_positive("fps", self.fps)
         if (self.stride is not None) + (self.fps is not None) + bool(self.spread) > 1:
             raise ValueError("stride, fps and spread each say how far apart the frames are; pass only one")
+        self._check_start(self.start)
         if self.size is None and (self.crop is not None or self.resize is not None):
             raise ValueError("crop and resize need a size")
         self._transform  # noqa: B018 (building it checks the other arguments)
@@ -139,8 +140,13 @@ class VideoClip(Clip):
             raise ValueError(f"the crop cannot take a video {height} high and {width} wide")
         return geometry
 
+    def _check_start(self, start: Start) -> None:
+        if self.spread and not isinstance(start, str):
+            raise ValueError("spread takes no start in seconds; for a part of the video, pass within")
+
     def _choose(self, video: Video, start: Start, within: Segment, fractions: list[float]) -> NDArray[np.intp]:
         """The numbers of the frames."""
+        self._check_start(start)
         times = video.times
         begin, end = within[0] + (0 if isinstance(start, str) else start), min(within[1], times[-1])
         if begin >= end:
@@ -148,12 +154,9 @@ class VideoClip(Clip):
         first = int(_on_screen(times, begin))
         stop = max(first + 1, int(np.searchsorted(times, end - ROUNDING)))
         steps = np.arange(self.frames)
-        if self.spread:
-            if not isinstance(start, str):
-                raise ValueError("spread takes no start in seconds; for a part of the video, pass within")
-            if stop - first >= self.frames:
-                edges = (first + np.arange(self.frames + 1) * (stop - first) // self.frames).tolist()
-                return np.array([_placed(video, start, *part) for part in zip(fractions, edges, edges[1:])])
+        if self.spread and stop - first >= self.frames:
+            edges = (first + np.arange(self.frames + 1) * (stop - first) // self.frames).tolist()
+            return np.array([_placed(video, start, *part) for part in zip(fractions, edges, edges[1:])])
         if self.fps is None:
             steps *= self.stride or 1
             numbers = steps + _placed(video, start, fractions[0], first, stop - int(steps[-1]))
