@@ -22,7 +22,8 @@ Fit = Callable[[Sizes, float], tuple[Groups, bool]]
 # A round takes samples worth so many full groups, and twice as many for as long as that wastes too much.
 LEAST_ROUND, MOST_ROUND = 32, 512
 FULL_ENOUGH, UNPADDED_ENOUGH = 0.98, 0.95
-_LEAST_WEIGHT = 1 / 16384  # of the capacity, so that empty samples end a round too
+_LEAST_WEIGHT = 1 / 4096  # of the capacity, so that empty samples end a round too
+_MANY_SAMPLES = 100_000  # a round of so many is not doubled
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -82,7 +83,7 @@ class Fitter:
 
     def _weights(self, sizes: Sizes) -> NDArray[np.float64]:
         # Multiples of a power of two add up exactly, however the sizes were cut into parcels.
-        return np.maximum(np.ceil(sizes / self._capacity / _LEAST_WEIGHT), 1) * _LEAST_WEIGHT
+        return np.maximum(np.ceil(sizes / self._capacity * 2**20) / 2**20, _LEAST_WEIGHT)
 
     def add(self, sizes: Sizes) -> None:
         self._sizes.append(sizes)
@@ -107,7 +108,7 @@ class Fitter:
             count = min(len(sizes), int(weights.searchsorted(self._goal)) + 1)
             falling = np.argsort(-sizes[:count], kind="stable")
             groups, is_good = self._fit(sizes[falling], self._capacity)
-            if is_good or self._goal >= MOST_ROUND or self._waiting < self._goal:
+            if is_good or self._goal >= MOST_ROUND or count >= _MANY_SAMPLES or self._waiting < self._goal:
                 numbers = (falling + self.place.first).tolist()
                 self._groups = [sorted([numbers[index] for index in groups[at]]) for at in self._turns(len(groups))]
                 self._samples, self._weight, self._sizes = count, float(weights[count - 1]), [sizes[count:]]

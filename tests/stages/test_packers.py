@@ -21,7 +21,7 @@ EOS = 60_000
 def document(number):
     """Its first token names it."""
     length = int(np.random.default_rng(number).lognormal(3, 0.7)) % 200
-    return (number + 2000 * (np.arange(1 + length) % 29)).astype(np.uint16)
+    return (number + 2000 * np.arange(1 + length).clip(max=28)).astype(np.uint16)
 
 
 def fields(number):
@@ -259,7 +259,7 @@ def test_a_mix_that_runs_whole_counts_its_parts():
 
 def firsts(items):
     """The documents that begin in these blocks or groups."""
-    return [number for item in items for number in np.concatenate(item, axis=None).tolist() if number < 2000]
+    return [number for item in items for number in np.concatenate(list(item)).tolist() if number < 2000]
 
 
 def mixed_blocks(shards, weights=(1, 1), **options):
@@ -334,3 +334,7 @@ def test_usual_mistakes_are_named(shards):
         next(iter(fs.WebDataset(shards).decode().join(shards)))
     with pytest.warns(UserWarning, match="all 1,500 samples were left out"):
         assert not list(fs.DataLoader(tokens(shards).blocks(10**6)))
+
+
+def test_endless_samples_of_no_size_still_fill_a_bin():
+    assert len(next(iter(fs.FluidWrapper(itertools.count()).binned(8, lambda number: 0)))) < 200_000

@@ -281,7 +281,7 @@ def test_random_access_to_a_subset(shards):
 
 def test_keys_from_a_text_file_as_editors_save_it(tmp_path):
     (path := tmp_path / "keys.txt").write_bytes(b"\xef\xbb\xbfa\r\nb \r\n\r\nc d\r\n")
-    samples = fs.FluidWrapper([{"__key__": key} for key in ("a", "b", "c", "c d")])
+    samples = fastshard.FluidWrapper([{"__key__": key} for key in ("a", "b", "c", "c d")])
     with open(path, encoding="utf-8") as lines:
         for keys in path, lines:
             assert [sample["__key__"] for sample in samples.subset(keys)] == ["a", "b", "c d"]
