@@ -272,15 +272,15 @@ def test_new_weights_on_resuming_repeat_and_lose_nothing(shards, packs):
     def loader(weights):
         if packs == "parts":
             return fs.DataLoader(mixed_blocks(shards, weights), 8)
-        mixed = fs.mix([tokens(shards[:1]), tokens(shards[2:])], weights, seed=0, epoch_size=500)
+        mixed = fs.mix([tokens(shards[:1]), tokens(shards[2:])], weights, seed=0, epoch_size=1100)
         return fs.DataLoader(mixed.binned(200, len), None)
 
-    seen = firsts(itertools.islice(before := loader([9, 1]), 3))
+    seen = firsts(itertools.islice(before := loader([1, 1]), 3))
     (after := loader([1, 9])).load_state_dict(saved(before))
     seen = sorted(seen + firsts(after))
     first = sum(number < 500 for number in seen)
     assert seen == [*range(first), *range(503, 503 + len(seen) - first)]
-    assert len(seen) - first > 0.25 * len(seen)
+    assert len(seen) - first > 0.55 * len(seen)
 
 
 def test_leaving_epochs_of_a_mix_of_blocks_early_repeats_nothing(shards):
