@@ -52,8 +52,8 @@ class Spool:
         for fd in files:
             weakref.finalize(self, os.close, fd).atexit = False
         self.slot = Slot(os.fstat(files[0]).st_size - Slot.file_size(0), files[0])
-        self.memory: Any = self.slot.view(self.slot.capacity)
-        self.receipts = np.frombuffer(self.memory, np.int64, _RECEIPTS)
+        self.memory = memoryview(self.slot.view(self.slot.capacity))
+        self.receipts: Table = np.ndarray(_RECEIPTS, np.int64, self.memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, ([reduction.DupFd(fd) for fd in self.files],)
