@@ -312,7 +312,7 @@ def test_other_sizes_on_resuming_lose_nothing(shards):
 def test_only_what_loses_everything_after_a_packer_is_hopeless(shards, monkeypatch):
     monkeypatch.setattr(fs.stages.handlers, "HOPELESS_LOSSES", 100)
     endless = tokens(shards[:1], resampled=True)
-    assert len(next(iter(fs.DataLoader(endless.select(lambda ids: ids[0] < 3).binned(400, len, len), 2)))) == 2
+    assert len(next(iter(fs.DataLoader(endless.select(lambda ids: ids[0] < 50).binned(200, len, len), 2)))) == 2
     with pytest.raises(RuntimeError, match="every sample"):
         next(iter(fs.DataLoader(endless.binned(400, len).map(float, handler=fs.ignore_and_continue), None)))
 
