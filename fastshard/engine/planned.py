@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,7 @@ class _Watch:
         self.count = count
         self._lost, self._alive = 0, False  # the losses since the last sign of life
         self._passes = self._passes_at_life = self._furthest = 0
+        self._ahead: deque[int] = deque()  # the passes at each chunk whose outcome is still to come
         self._cause: Any = None
 
     def observe(self, outcome: Outcome, level: int) -> None:
@@ -52,13 +54,16 @@ class _Watch:
             self._lost += report.counts.skipped + report.counts.filtered
             self._cause = report.last_loss or self._cause
         if not self._alive:
+            self._passes = self._ahead.popleft() if self._ahead and not level else self._passes
             self._alive, self._furthest = bool(outcome.items), max(self._furthest, level)
             if any(parcel.level >= self._furthest for parcel in report.parcels):
                 self._lost, self._passes_at_life = 0, self._passes
 
     def check(self, passes: int) -> None:
-        self._passes, passes = passes, passes - self._passes_at_life
-        if not self._alive and passes >= handlers.HOPELESS_PASSES and self._lost >= handlers.HOPELESS_LOSSES:
+        if self._alive:
+            return
+        self._ahead.append(passes)
+        if self._passes - self._passes_at_life >= handlers.HOPELESS_PASSES and self._lost >= handlers.HOPELESS_LOSSES:
             cause: Any = self._cause.exception() if isinstance(self._cause, Failure) else self._cause
             raise nothing_gets_through(cause) from cause
 
