@@ -262,7 +262,8 @@ def test_a_clip_that_cannot_be_had_says_why():
     for clip, file, message in [
         (VideoClip(1, start=2), data, "start at 2 s, but there is nothing after 1.6 s"),
         (VideoClip(8, stride=10, short="error"), data, "only 4 of the clip's 8 frames"),
-        (VideoClip(1, spread=True, start=1), data, "pass within"),
+        (lambda data: VideoClip(1, spread=True)(data, start=1), data, "pass within"),
+        (lambda data: VideoClip(1, spread=True, start=1), data, "pass within"),
         (VideoClip(1), ffmpeg_sound("mp4", "alac", 16000), "no video stream"),
         (VideoClip(1), b"<html>Not found</html>", "is not video"),
         (VideoClip(1), b"", "is not video"),
