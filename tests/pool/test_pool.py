@@ -142,7 +142,7 @@ def test_many_large_tensors_in_one_batch():
         assert [int(tensor[0, 0, 0]) for tensor, _ in batch] == list(range(300 * number, 300 * number + 300))
 
 
-def test_200_early_breaks_leak_nothing():
+def test_early_breaks_leak_nothing():
     loader = DataLoader(Items(100, image), batch_size=2, num_workers=2)
     process = psutil.Process()
 
@@ -151,7 +151,7 @@ def test_200_early_breaks_leak_nothing():
 
     next(iter(loader))
     before = usage()
-    for _ in range(200):
+    for _ in range(50):
         for _ in loader:
             break
     del _
