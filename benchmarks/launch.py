@@ -5,6 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
@@ -56,22 +57,36 @@ class Launcher:
             self._parents.popitem()[1].close()
 
 
-class _Parent:
-    def __init__(self, contender: str, data: Path) -> None:
+class IdleProcess:
+    """Runs `python -m module name FD` in a session of its own. FD is the other end of `connection`."""
+
+    def __init__(self, python: Path | str, module: str, name: str, variables: Mapping[str, str]) -> None:
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self.connection, theirs = Pipe()
-        variables = {**environments.OFFLINE, **(PEERS[contender].variables if contender in PEERS else {})}
         with theirs:
             self.process = subprocess.Popen(
-                [environments.python_of(contender, data), "-m", "benchmarks.trial", contender, str(theirs.fileno())],
+                [python, "-m", module, name, str(theirs.fileno())],
                 cwd=Path(__file__).parent.parent,
-                env={**os.environ, **variables, "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"},
+                env={**os.environ, **environments.OFFLINE, **variables, "OMP_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.connection.close()
+        self.log.close()
+
+
+class _Parent(IdleProcess):
+    def __init__(self, contender: str, data: Path) -> None:
+        variables = {**(PEERS[contender].variables if contender in PEERS else {}), "no_proxy": "127.0.0.1"}
+        super().__init__(environments.python_of(contender, data), "benchmarks.trial", contender, variables)
 
     def run(self, job: Job, deadline: float) -> dict:
         end = time.monotonic() + deadline
@@ -94,13 +109,6 @@ class _Parent:
                 for start, end in zip([result.pop("start"), *ends], ends)
             ]
         return result
-
-    def close(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.connection.close()
-        self.log.close()
 
     def _watch_memory(self, end: float, pause_per_reading: float) -> list[tuple[float, int]]:
         parent, readings, pause = psutil.Process(self.process.pid), [], LEAST_PAUSE

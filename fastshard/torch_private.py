@@ -1,7 +1,9 @@
 """The parts of torch that it does not publish. When torch moves one, only this module changes."""
 
+import io
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import (
     DisableTorchFunctionSubclass,
@@ -43,6 +45,7 @@ __all__ = [
     "pin_memory",
     "rebuild_tensor_from_numpy",
     "sharding_worker_init_fn",
+    "storage_bytes",
     "storage_names",
     "worker",
 ]
@@ -54,3 +57,12 @@ def default_store() -> Any:
 
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+def storage_bytes(storage: Any) -> bytes:
+    """What `load_storage` takes: torch's old format, here without the address by which that names the storage twice."""
+    if isinstance(storage, torch.UntypedStorage):  # which that format cannot load
+        storage = torch.TypedStorage(wrap_storage=storage, dtype=torch.uint8, _internal=True)
+    torch.save(storage, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    address, name = (len(text).to_bytes(4, "little") + text for text in (b"%d" % storage._untyped_storage._cdata, b"0"))
+    return stream.getvalue().replace(address, name, 2)

@@ -1,4 +1,4 @@
-"""A map-style dataset made of a function."""
+"""Map-style datasets made of a function, or of another dataset."""
 
 from torch.utils import data
 
@@ -12,3 +12,14 @@ class Items(data.Dataset):
 
     def __getitem__(self, index):
         return self.make(index)
+
+
+class Wrapper(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]

@@ -5,15 +5,10 @@ python -m benchmarks.setup_peers datasets energon lhotse litdata
 
 import argparse
 import json
-import os
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from multiprocessing import Pipe
 from pathlib import Path
 from statistics import median
 
@@ -23,9 +18,10 @@ from benchmarks.data import Store
 from benchmarks.jobs import resuming, waste
 from benchmarks.jobs.corpora import Corpora
 from benchmarks.jobs.job import Job
+from benchmarks.launch import IdleProcess
 
 # One thread for each worker, on every side.
-VARIABLES = {**environments.OFFLINE, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+VARIABLES = {"TOKENIZERS_PARALLELISM": "false"}
 VARIABLES["PYTHONHASHSEED"] = "0"  # Energon names a join's index by the order of a set of the excluded keys
 
 
@@ -47,23 +43,12 @@ ROWS = {
 OURS = {"waste": waste.measure, "resume": resuming.measure}  # have no peers
 
 
-class Contender:
+class Contender(IdleProcess):
     """An idle `benchmarks.jobs.trial`."""
 
     def __init__(self, name: str, python: Path, deadline: float) -> None:
         self.name, self.deadline = name, deadline
-        self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        self.connection, theirs = Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [python, "-m", "benchmarks.jobs.trial", name, str(theirs.fileno())],
-                cwd=Path(__file__).parents[2],
-                env={**os.environ, **VARIABLES},
-                stdout=self.log,
-                stderr=self.log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        super().__init__(python, "benchmarks.jobs.trial", name, VARIABLES)
 
     def answer(self) -> object:
         with suppress(EOFError):
@@ -80,13 +65,6 @@ class Contender:
             result = self.answer()
             self.answer()  # its workers have ended
         return result
-
-    def close(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.connection.close()
-        self.log.close()
 
 
 def measure(row: Row, corpora: Corpora, args: argparse.Namespace) -> dict[str, list]:

@@ -27,7 +27,7 @@ def audio_loads(data: bytes) -> tuple[Tensor, int]:
     import torch
 
     with open_container(data, "audio") as container:
-        return torch.from_numpy(samples_of(container.decode(audio=0))), container.streams.audio[0].rate
+        return torch.from_numpy(samples_of(container.decode(audio=0))), container.streams.audio[0].codec_context.rate
 
 
 def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
@@ -48,7 +48,7 @@ def video_loads(data: bytes) -> tuple[Tensor, Tensor, dict[str, float]]:
                 sounds.append(frame)
         rates = {"video_fps": float(video.average_rate or video.guessed_rate or 0)}
         if audio:
-            rates["audio_fps"] = audio[0].rate
+            rates["audio_fps"] = audio[0].codec_context.rate
     if not pictures:
         raise ValueError("the video has no frames")
     return torch.from_numpy(np.stack(pictures)), torch.from_numpy(samples_of(sounds)), rates

@@ -128,10 +128,10 @@ def torch_dumps(data: Any) -> bytes:
 @functools.cache
 def _torch_reducers(torch: Any) -> dict[type, Any]:
     """torch's own reducers write each storage's address into the pickle, so two runs would differ."""
-    from fastshard.torch_private import load_storage, rebuild_tensor_from_numpy
+    from fastshard.torch_private import load_storage, rebuild_tensor_from_numpy, storage_bytes
 
     def reduce_storage(storage: Any) -> Any:
-        return load_storage, (torch_dumps(storage),)
+        return load_storage, (storage_bytes(storage),)
 
     def reduce_tensor(tensor: Any) -> Any:
         # The way through numpy is faster, and leaves out the part of the storage that a slice does not cover.

@@ -8,8 +8,10 @@ used only if it was noted before any fork. `subprocess` will not do: it waits on
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
+import shutil
 import signal
 import threading
 import time
@@ -79,6 +81,8 @@ class Process:
         try:
             pid = os.posix_spawnp(arguments[0], arguments, env, file_actions=actions, setsigdef=ignored, setsid=True)
         except NotImplementedError:  # a Python that was built for an old C library, as conda's is
+            if shutil.which(arguments[0], path=env.get("PATH")) is None:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), arguments[0]) from None
             pid = os.posix_spawnp("setsid", ["setsid", *arguments], env, file_actions=actions, setsigdef=ignored)
             while os.getsid(pid) != pid and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 time.sleep(0.0002)

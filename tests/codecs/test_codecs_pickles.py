@@ -147,6 +147,7 @@ def test_a_pickled_image_cannot_open_a_file(tmp_path):
         decode("pkl", pickle.dumps(Call(JpegImagePlugin.JpegImageFile, str(tmp_path / "a.jpg"))))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot write TorchScript")
 def test_torchscript_is_refused():
     stream = io.BytesIO()
     with warnings.catch_warnings():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from itemlib import Wrapper
 from shardlib import image_fields, make_shards, run_script, special, write_tar
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms
@@ -101,17 +102,6 @@ def test_a_fused_decoding_error_names_the_sample(tmp_path):
     path = write_tar(tmp_path / "a.tar", [("bad.jpg", b"no image"), ("bad.cls", b"1")])
     with pytest.raises(DecodingError, match="'jpg' of sample 'bad'"):
         staged(ShardDataset(path))[0]
-
-
-class Wrapper(torch.utils.data.Dataset):
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __len__(self):
-        return len(self.inner)
-
-    def __getitem__(self, index):
-        return self.inner[index]
 
 
 WRAPPERS = {

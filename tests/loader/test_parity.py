@@ -3,6 +3,7 @@
 import collections
 import csv
 import inspect
+import multiprocessing
 import random
 
 import itemlib
@@ -90,7 +91,13 @@ def with_noise(samples):
     return data.default_collate(samples), torch.rand(1)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+# A fork server starts each worker in about a third of a second.
+@settings(
+    max_examples=150 if multiprocessing.get_all_start_methods()[0] == "fork" else 40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(
     dataset=st.sampled_from(list(DATASETS)),
     sample=st.sampled_from(list(SAMPLES)),

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from itemlib import Wrapper
 from shardlib import jpeg, make_shards, write_tar
 from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler
 from torchvision import transforms as T
@@ -33,17 +34,6 @@ def labels(urls, handler=ignore_and_continue):
 
 def batches(dataset, **options):
     return DataLoader(dataset, **{"batch_size": 4, "collate_fn": list, **options})
-
-
-class Wrapper(torch.utils.data.Dataset):
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __len__(self):
-        return len(self.inner)
-
-    def __getitem__(self, index):
-        return self.inner[index]
 
 
 class BatchWrapper(Wrapper):

@@ -114,7 +114,7 @@ class _Packets:
     def __init__(self, data: bytes, container: Any) -> None:
         self.data, self.container, self.stream = data, container, container.streams.audio[0]
         self.format = media.format_of(container)
-        self.rate = self.stream.rate
+        self.rate = self.stream.codec_context.rate
         if not self.rate:
             raise ValueError("the file is damaged: its sound has no sample rate")
         self.tick = float(self.stream.time_base * self.rate)  # in samples
@@ -164,7 +164,7 @@ class _Packets:
     def _warm_up(self) -> float:
         """The seconds that the decoder needs after a seek."""
         if self.stream.codec_context.name.startswith("mp3"):
-            return _WARM_UP + _RESERVOIR_BITS / max(self.stream.bit_rate or 0, 8000)
+            return _WARM_UP + _RESERVOIR_BITS / max(self.stream.codec_context.bit_rate or 0, 8000)
         return _HE_AAC_WARM_UP if (self.stream.profile or "").startswith("HE-AAC") else _WARM_UP
 
     def _from_the_start(self) -> Iterator[Any]:
