@@ -207,12 +207,24 @@ def return_freed_memory():
         trim_heap()
 
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t* thread, const void* attributes, void* (*start)(void*) noexcept nogil, void* argument)
+
+
 def die_on_hangup(int fd):
-    """Blocks until the other end of `fd` is closed, then kills this process. It never needs the GIL again."""
+    """Kills this process once the other end of `fd` is closed, from a thread that needs no GIL even to start."""
+    cdef pthread_t thread
+    if error := pthread_create(&thread, NULL, await_hangup, <void*> <size_t> fd):
+        raise OSError(error, "cannot start the thread that ends a worker with its parent")
+
+
+cdef void* await_hangup(void* fd) noexcept nogil:
     cdef pollfd watched
     # macOS reports a hang-up only if asked to, and may stop watching once data has come; so ask anew now and then.
-    watched.fd, watched.events = fd, POLLHUP
-    with nogil:
-        while poll(&watched, 1, 1000) <= 0:
-            pass
-        kill(getpid(), SIGKILL)
+    watched.fd, watched.events = <int> <size_t> fd, POLLHUP
+    while poll(&watched, 1, 1000) <= 0:
+        pass
+    kill(getpid(), SIGKILL)
+    return NULL

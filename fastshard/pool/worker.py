@@ -81,7 +81,7 @@ def run_worker(worker: int, end: socket.socket, lifeline: socket.socket, job: Sh
         inherited.setblocking(True)
         inherited.set_inheritable(False)
     link = Link(worker, Channel(end))
-    _thread.start_new_thread(die_on_hangup, (lifeline.fileno(),))
+    die_on_hangup(lifeline.fileno())
     _thread.start_new_thread(_describe_on_request, (lifeline, link, threading.get_ident()))
     torch.set_num_threads(1)
     keep_freed_memory()
