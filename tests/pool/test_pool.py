@@ -191,12 +191,12 @@ def test_a_worker_that_exits_raises():
 
 
 STUCK = """
-    import multiprocessing, re, sys, time, fastshard
+    import ctypes, multiprocessing, sys, time, fastshard
 
     class Stuck:
         def __len__(self): return 9
         def __getitem__(self, index):
-            if index == 2: re.match("(a*)*b", "a" * 100)  # holds the GIL
+            while index == 2: ctypes.PyDLL(None).sleep(1000)  # holds the GIL, and unlike a busy loop no core
             return time.sleep(index * 100) or 0
 
     if __name__ == "__main__":
