@@ -10,11 +10,12 @@ import numpy as np
 
 from fastshard.engine.executors import Outcome
 from fastshard.engine.regrouping import Entry, Piece, Regrouper, Window
-from fastshard.engine.tasks import PICK_BITS, Task
+from fastshard.engine.tasks import Task
 from fastshard.order._shuffle import mix_seed
 from fastshard.order.fitting import Place
 from fastshard.plan.cursor import Pooled
 from fastshard.plan.levels import Level
+from fastshard.stages.packers import PICK_BITS
 from fastshard.stages.sized import Sized
 
 
@@ -73,13 +74,13 @@ class FittingRegrouper(Regrouper):
         owners = ends.searchsorted(numbers, "right")
         used, slice_numbers = np.unique(owners, return_inverse=True)
         picks = iter((slice_numbers << PICK_BITS | numbers - (ends - counts)[owners]).tolist())
-        leases = [pieces[at].parcel.address for at in used.tolist()]
+        parcels = [pieces[at].parcel for at in used.tolist()]
         task = Task(
             self._index + 1,
             mix_seed(self._seed(pieces[0]), self._place.given),
-            slices=[(lease.address, 0, 0) for lease in leases],
+            slices=[(parcel.address.address, 0, parcel.samples) for parcel in parcels],
             picks=[list(itertools.islice(picks, len(group))) for group in groups],
         )
         self._take_out(None, self._fitter.place.first - self._place.first)
         self._place, self._ready, self._ready_samples = self._fitter.place, [], 0
-        return self._entry(task, leases, last)
+        return self._entry(task, [parcel.address for parcel in parcels], last)

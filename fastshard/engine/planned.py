@@ -13,7 +13,7 @@ import numpy as np
 from fastshard.engine.executors import Executor, Outcome
 from fastshard.engine.fitting import FittingRegrouper
 from fastshard.engine.messages import Delivery
-from fastshard.engine.regrouping import Entry, Lease, Regrouper, Window, times_deeper
+from fastshard.engine.regrouping import Entry, Lease, Regrouper, Window
 from fastshard.engine.tasks import NO_PART, Task, first_slices
 from fastshard.errors import nothing_gets_through
 from fastshard.order._shuffle import mix_seed
@@ -101,7 +101,7 @@ class _Feed:
             self.stopped = outcome.report.ended
             self.tasks += 1
             if self._takes > self._window.usual_depth:  # earlier, it would hold up the first batch
-                self._window.depth = self._window.usual_depth * times_deeper(self.tasks, self._takes)
+                self._window.deepen(self.tasks, self._takes)
             self._window.top_up()
             if self._after != self._position:
                 self._position, self._taken = self._after, 0
@@ -202,7 +202,7 @@ class _Chunks:
             entry = self._entry(cutter, rows, task, Cut(position, number + 1, (), narrow), watch, **flags)
             entry, stopped = self._fill(entry, rows, feeds) if feeds else (entry, False)
             if feeds and chunking.plan.source.is_blocks:  # one chunk of long documents may fill many tasks
-                entry = entry._replace(deepen=times_deeper(number + 1 - first, sum(feed.tasks for feed in feeds)))
+                entry = entry._replace(rate=(number + 1 - first, sum(feed.tasks for feed in feeds)))
             yield entry
             if stopped:
                 return

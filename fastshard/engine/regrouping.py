@@ -37,13 +37,8 @@ class Entry(NamedTuple):
     last: bool = False  # the epoch is expected to end here, so nothing after it is prefetched
     release: Callable[[], None] | None = None  # called once the task will not be run again
     leases: Sequence[Lease] = ()  # of the parcels that the task reads
-    deepen: int = 0  # the window's depth is to be so many times the usual
+    rate: tuple[float, float] | None = None  # for `Window.deepen`
     reached: Cut | None = None  # after the last chunk on which this entry depends
-
-
-def times_deeper(tasks: float, for_each: float) -> int:
-    """Where it takes several tasks to feed one of the next, all of them should run while the trainer is busy."""
-    return min(MOST_TASKS_FOR_A_GROUP, max(1, round(tasks / for_each))) if for_each else MOST_TASKS_FOR_A_GROUP
 
 
 class Lease:
@@ -72,7 +67,7 @@ class Window:
         eager: bool,
         observe: Callable[[Outcome, int], None],
     ) -> None:
-        self.depth = self.usual_depth = depth
+        self._depth = self.usual_depth = depth
         self.careful = False
         self._entries: Iterator[Entry] | None = entries
         self._executor, self._eager, self._observe = executor, eager, observe
@@ -80,6 +75,11 @@ class Window:
         self._submitted = 0
         self._at_last = False
         self._error: Exception | None = None
+
+    def deepen(self, tasks: float, for_each: float) -> None:
+        """Where it takes several tasks to feed one of the next, all of them should run while the trainer is busy."""
+        times = max(1, round(tasks / for_each)) if for_each else MOST_TASKS_FOR_A_GROUP
+        self._depth = self.usual_depth * min(times, MOST_TASKS_FOR_A_GROUP)
 
     def _submit(self, entry: Entry) -> Ticket | None:
         if (task := entry.task) is None:
@@ -99,12 +99,12 @@ class Window:
             return
         self._queue.append((entry, self._submit(entry)))
         self._at_last = entry.last
-        if entry.deepen:
-            self.depth = self.usual_depth * entry.deepen
+        if entry.rate is not None:
+            self.deepen(*entry.rate)
 
     def top_up(self) -> None:
         queue = self._queue
-        while len(queue) < self.depth and self._entries and not self._at_last:
+        while len(queue) < self._depth and self._entries and not self._at_last:
             if not (self._eager or (queue and queue[-1][1] is not None)):
                 break
             self._pull()
@@ -219,14 +219,14 @@ class Regrouper:
         periodic, self._due = self._due, self._due and self._has_group()
         return Entry(self._cursor(), task, None, task.seed, periodic, 0, last, None, leases, reached=self._reached)
 
-    def _full(self) -> list[Any]:
-        return [bucket for bucket, count in self._waiting.items() if count >= self._level.least(bucket)]
+    def _full(self) -> Iterator[Any]:
+        return (bucket for bucket, count in self._waiting.items() if count >= self._level.least(bucket))
 
     def _has_group(self) -> bool:
-        return bool(self._full())
+        return any(True for _ in self._full())
 
     def _groups(self, last: bool, flushes: bool) -> Iterator[Entry]:
-        while ready := self._full() or (flushes and self._level.partial and list(self._waiting)):
+        while ready := list(self._full()) or (flushes and self._level.partial and list(self._waiting)):
             yield self._group(min(ready, key=lambda bucket: _age(self._queues[bucket][0])), last)
         if flushes:
             self._queues.clear()
@@ -247,7 +247,7 @@ class Regrouper:
         return passed_on + sum(parcel.samples / self._level.least(parcel.bucket) for parcel in parcels)
 
     def entries(self) -> Iterator[Entry]:
-        window, index, depth = self.window, self._index, self.window.depth
+        window, index = self.window, self._index
         starts = {held[:2]: held.start for held in self._start.held}
         while self._ordinal < self._start.next and (taken := window.pop()) is not None:
             if taken[1] is not None and taken[1].report.error is not None:
@@ -262,9 +262,9 @@ class Regrouper:
             self._take_in(entry, outcome if report.parcels else None, on_hold)
             self._due = self._due or (entry.periodic and bool(self._queues))
             self._flush, self._ended = entry.flush, report.ended
-            if index == 0 and window.careful and depth > 1 and outcome is not None:
+            if index == 0 and window.careful and window.usual_depth > 1 and outcome is not None:
                 self._seen, self._kept = self._seen + 1, self._kept + self._in_groups(outcome)
-                window.depth = depth * times_deeper(self._seen, self._kept)
+                window.deepen(self._seen, self._kept)
             if not self._ended:
                 window.top_up()
             if outcome is not None and (report.parcels or report.ended):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import pickle
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,28 +22,24 @@ from fastshard.plan.mix_order import PART_BITS, MixSource, Part
 from fastshard.plan.plan import Plan
 from fastshard.shards.scan import OFFSET, REFERENCE_COLUMNS, SHARD
 from fastshard.shards.spool import Spool
-from fastshard.stages._loops import gather, interleaved, keyed, with_keys
-from fastshard.stages.blocks import Blocks
+from fastshard.stages._loops import gathered, interleaved, keyed, with_keys
 from fastshard.stages.chain import connect, informed, prepared, taken_out
 from fastshard.stages.handlers import Losses
-from fastshard.stages.packers import Packer
+from fastshard.stages.packers import Packer, Picks, Slices
 from fastshard.stages.reading import Chunk, ChunkReader
 from fastshard.stages.stage import runs_user_code
 from fastshard.stages.trace import count_samples, current_trace
 
 NO_PART = -1
-PICK_BITS = 32
-
-Slices = Sequence[tuple[Any, int, int]]
 
 
 class Task(NamedTuple):
-    """At level 0 it has `references`. At a later one it is a group, made of `slices`: (address, start, stop).
+    """At level 0 it has `references`. At a later one it is a group, made of `slices`.
 
     In the first `flush` levels, what is left over is a short group.
     `on_hold` makes a parcel of all that reaches the next level. With a `part`, it runs only that part of a mix, as far
     as its last filter; a task of the mix itself then has those samples in `slices`, part after part.
-    `picks` has the samples of each fitted group, as `slice number << PICK_BITS | place in its parcel`.
+    Groups that were fitted by size have `picks` too.
     """
 
     level: int
@@ -54,7 +49,7 @@ class Task(NamedTuple):
     slices: Slices = ()
     part: int = NO_PART
     flush: int = 0
-    picks: Sequence[Sequence[int]] = ()
+    picks: Picks = ()
     on_hold: bool = False
 
 
@@ -158,7 +153,7 @@ class TaskRunner:
             items = connect(self._read_part(part, task.references, task.errors), part.deciding.stages, task.seed)
             if part.blocks is not None:
                 parcels += self._measured(0, part.blocks, items)
-            elif (content := self._gathered(items))[0]:
+            elif (content := gathered(items, self.trace))[0]:
                 parcels.append(Parcel(0, None, len(content[0]), self._put(content)))
             return iter(())
         if task.level and (packer := self._levels[task.level - 1].packer) is not None:
@@ -191,16 +186,11 @@ class TaskRunner:
         # Each group is let go as it is started, since a batch that its samples still point into would be copied.
         return itertools.chain.from_iterable(start(*groups.pop(0)) for _ in range(len(groups)))
 
-    def _gathered(self, items: Iterator[Any]) -> tuple[list[Any], list[Any]]:
-        samples, keys = list[Any](), list[Any]()
-        gather(items, samples, keys, sys.maxsize, self.trace)
-        return samples, keys
-
     def _grouped(self, index: int, items: Iterator[Any], task: Task, parcels: list[Parcel]) -> list[_Group]:
         """The full groups among `items`. The rest goes into `parcels`."""
         level, was_stopped = self._levels[index], self.trace.stopped
         measured = [] if level.packer is None else self._measured(index, level.packer, items)
-        samples, keys = self._gathered(items) if level.packer is None else ([], [])
+        samples, keys = gathered(items, self.trace) if level.packer is None else ([], [])
         if self.trace.stopped and not was_stopped:
             parcels.clear()  # they hold what came after the stop
         parcels += measured
@@ -240,12 +230,8 @@ class TaskRunner:
         except pickle.PicklingError as error:
             raise _unpicklable(error) from error
 
-    def _packed(self, packer: Any, slices: Slices, picks: Sequence[Sequence[int]] = ()) -> Iterator[Any]:
-        """A packer copies what it takes, so its parcels may stay on the shelf."""
-        if isinstance(packer, Blocks):
-            return packer.built([self._shelf.get(address, True).between(*span) for address, *span in slices])
-        parcel, last = functools.cache(lambda number: self._shelf.get(slices[number][0], True)), (1 << PICK_BITS) - 1
-        return (packer.built(parcel(pick >> PICK_BITS)[pick & last] for pick in group) for group in picks)
+    def _packed(self, packer: Packer, slices: Slices, picks: Picks = ()) -> Iterator[Any]:
+        return packer.built_from(lambda address: self._shelf.get(address, True), slices, picks)
 
     def _unpacked(self, slices: Slices, borrow: bool = False) -> tuple[list[Any], list[Any]]:
         samples, keys = [], []

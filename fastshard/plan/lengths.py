@@ -9,7 +9,6 @@ from fastshard.plan.counting import first_unpredictable, items_after, skips
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
 from fastshard.plan.shard_source import ShardSource
-from fastshard.shards.counts import quick_to_count
 from fastshard.stages.stage import name_of
 
 
@@ -35,7 +34,7 @@ def _require_counts(plan: Plan, source: ShardSource) -> None:
             raise NoLength(f"its counts cannot be fetched ({error})") from error
         if not counted:
             raise NoLength("its shards are streams without an index; run 'fastshard index' once")
-    elif not (plan.splits or quick_to_count(source.urls, source.options)):
+    elif not (plan.splits or source.is_quick_to_count()):
         raise NoLength("counting its samples would take a long scan; run 'fastshard index' once")
 
 

@@ -8,7 +8,6 @@ from fastshard.plan.chunking import Chunking
 from fastshard.plan.cursor import Cut
 from fastshard.plan.mix_order import MixOrder
 from fastshard.plan.notes import Notes
-from fastshard.shards.counts import quick_to_count
 
 
 @dataclass
@@ -32,8 +31,7 @@ class MixProgress:
         part, lane = order.source.parts[index], self.chunking.lane
         if (source := part.source) is None:
             return len(part.run_of(lane))
-        is_known = "counts" in vars(source) or (not source.streamed and quick_to_count(source.urls, source.options))
-        if not (is_known or (source.streamed and source.has_counts(by_reading=False))):
+        if not (source.is_counted or source.is_quick_to_count()):
             return None
         size = order.part_order(index).pass_size(lane)
         return size // lane.world if source.resampled else size

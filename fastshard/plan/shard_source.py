@@ -16,7 +16,7 @@ from fastshard.order._shuffle import shuffled
 from fastshard.plan.order import Lane, NoSamples, Shuffling
 from fastshard.ranks.board import digest
 from fastshard.ranks.place import rank_and_world, worker_and_count
-from fastshard.shards.counts import shard_counts, stream_counts
+from fastshard.shards.counts import quick_to_count, shard_counts, stream_counts
 from fastshard.shards.fingerprint import fingerprint_as_read
 from fastshard.shards.grouping import ReadOptions
 from fastshard.shards.keyset import KeySet
@@ -86,12 +86,20 @@ class ShardSource:
 
     def has_counts(self, by_reading: bool) -> bool:
         """Whether `counts` can be had. Streams need recorded ones, unless they are small enough to read for it."""
-        if self.streamed and "counts" not in vars(self) and by_reading not in self._uncounted:
+        if self.streamed and not self.is_counted and by_reading not in self._uncounted:
             if (counts := stream_counts(self.urls, self.options, by_reading)) is None:
                 self._uncounted.add(by_reading)
             else:
                 self.counts = self._matching(counts)
-        return not self.streamed or "counts" in vars(self)
+        return not self.streamed or self.is_counted
+
+    @property
+    def is_counted(self) -> bool:
+        return "counts" in vars(self)
+
+    def is_quick_to_count(self) -> bool:
+        """Whether `counts` needs no long scan, and no stream to be read."""
+        return self.has_counts(by_reading=False) if self.streamed else quick_to_count(self.urls, self.options)
 
     @property
     def _needs_a_match(self) -> bool:
@@ -127,7 +135,7 @@ class ShardSource:
 
     def counts_of(self, shards: Sequence[int]) -> list[int]:
         """Some shards' true counts, or for streams the recorded ones. Streams without any are read for it."""
-        if self.streamed and "counts" in vars(self):
+        if self.streamed and self.is_counted:
             return self.counts[list(shards)].tolist()
         unknown, urls = [shard for shard in dict.fromkeys(shards) if shard not in self._counted], ShardList()
         urls += [self.urls[shard] for shard in unknown]

@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.dict cimport PyDict_GetItem
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
@@ -78,6 +79,13 @@ def gather(source, list samples, list keys, Py_ssize_t size, trace):
             break
 
 
+def gathered(source, trace, Py_ssize_t size=PY_SSIZE_T_MAX):
+    """Up to `size` samples from the iterator `source`, and their keys."""
+    samples, keys = [], []
+    gather(source, samples, keys, size, trace)
+    return samples, keys
+
+
 def selected(source, predicate, losses):
     cdef bint passed = False
     for sample in source:
@@ -122,16 +130,15 @@ def through_foreign(stage, source, trace):
         yield item
 
 
+cpdef with_key_of(sample, result):
+    """`result`, which gets the sample's `__key__` if it is a new dict."""
+    if result is not sample and isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
+        result["__key__"] = sample["__key__"]
+    return result
+
+
 def keeping_key(f):
-    """`f`, made to pass a dict's `__key__` on to a new dict."""
-
-    def apply(sample):
-        result = f(sample)
-        if result is not sample and isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
-            result["__key__"] = sample["__key__"]
-        return result
-
-    return apply
+    return lambda sample: with_key_of(sample, f(sample))
 
 
 def first_present(list fields, fallback):

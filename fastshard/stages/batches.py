@@ -127,6 +127,11 @@ class Batched(BuiltIn):
             fetch.rows.separate()
         return batch
 
+    def collate_keyed(self, group: Iterable[tuple[Any, Any]]) -> Any:
+        """Takes (sample, key) pairs."""
+        samples, current_trace().key = map(list, zip(*group))
+        return self.collate(samples)
+
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         trace, source, size = current_trace(), iter(source), self.batchsize
         samples: list[Any] = []
@@ -206,10 +211,7 @@ class Bucketed(Batched):
         yield from buckets.values() if self.partial else ()
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
-        trace = current_trace()
-        for bucket in self._full_buckets(source):
-            samples, trace.key = map(list, zip(*bucket))
-            yield self.collate(samples)
+        yield from map(self.collate_keyed, self._full_buckets(source))
 
 
 def _bucket_sizes(sizes: Any, boundaries: Sequence[float] | None) -> dict[Any, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fastshard.stages._loops import with_keys
 from fastshard.stages.fields import getfirst
 from fastshard.stages.handlers import Handler, Losses, reraise_exception
-from fastshard.stages.packers import Measured, Packer, checked, this_sample
+from fastshard.stages.packers import Measured, Packer, Picks, Slices, checked, this_sample
 from fastshard.stages.trace import current_trace
 
 Integers = NDArray[np.integer[Any]]
@@ -160,6 +160,9 @@ class Blocks(Packer):
         columns = [list(torch.from_numpy(values) if self.tensors else values) for values in rows]
         blocks = [dict(zip(fields, block)) for block in zip(*columns)] if len(fields) > 1 else columns[0]
         return with_keys(blocks, [keys[start:stop] for start, stop in itertools.pairwise(cuts)], trace)
+
+    def built_from(self, content: Callable[[Any], Any], slices: Slices, picks: Picks) -> Iterator[Any]:
+        return self.built([content(address).between(start, stop) for address, start, stop in slices])
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         pieces, waiting = list[Tokens](), 0

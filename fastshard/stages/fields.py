@@ -9,7 +9,7 @@ from fastshard.codecs import Decoder
 from fastshard.errors import add_note, redacted
 from fastshard.stages._loops import first_present, keeping_key
 from fastshard.stages.handlers import Handler, reraise_exception
-from fastshard.stages.stage import SampleStage
+from fastshard.stages.stage import SampleStage, check_callable
 
 Function = Callable[[Any], Any]
 FieldSpec = str | Sequence[str]
@@ -75,12 +75,6 @@ def _require(sample: Any, kinds: type | tuple[type, ...], stage: str, wanted: st
         raise TypeError(f"{stage}() takes {wanted} samples, but got {type(sample).__name__}; put it {place} to_tuple()")
 
 
-def _check_callable(stage: str, functions: Sequence[Any]) -> None:
-    for function in functions:
-        if not callable(function):
-            raise TypeError(f"{stage}() takes functions, but got {function!r}")
-
-
 class Decode(SampleStage):
     """Decodes fields by extension. Images stay bytes unless an image spec says what to make of them.
 
@@ -119,7 +113,7 @@ class Map(SampleStage):
     runs_user_code = True
 
     def __init__(self, f: Function, handler: Handler = reraise_exception) -> None:
-        _check_callable("map", [f])
+        check_callable("map", [f])
         self.f, self.handler, self.shown = f, handler, (f,)
 
     def function(self) -> Function:
@@ -149,7 +143,7 @@ class MapDict(SampleStage):
     runs_user_code = True
 
     def __init__(self, handler: Handler = reraise_exception, **kw: Function) -> None:
-        _check_callable("map_dict", list(kw.values()))
+        check_callable("map_dict", list(kw.values()))
         self.functions: dict[Any, Function] = kw
         self.handler, self.shown = handler, (kw,)
 
@@ -185,7 +179,7 @@ class MapTuple(SampleStage):
 
     def __init__(self, *args: Function | None, handler: Handler = reraise_exception) -> None:
         self.functions: dict[Any, Function] = {index: f for index, f in enumerate(args) if f is not None}
-        _check_callable("map_tuple", list(self.functions.values()))
+        check_callable("map_tuple", list(self.functions.values()))
         self.handler, self.shown = handler, args
 
     def function(self) -> Function:

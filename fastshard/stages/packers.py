@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fastshard.stages._loops import gather, mapped
+from fastshard.stages._loops import gathered, mapped
 from fastshard.stages.batches import Batched
 from fastshard.stages.handlers import Handler, Losses
 from fastshard.stages.trace import current_trace
+
+PICK_BITS = 32
+
+Slices = Sequence[tuple[Any, int, int]]  # (address, start, stop)
+Picks = Sequence[Sequence[int]]  # each group's samples, as `slice number << PICK_BITS | place in its parcel`
 
 
 class Measured(NamedTuple):
@@ -39,6 +43,10 @@ class Packer(Batched):
         """None if no sample is left."""
         raise NotImplementedError
 
+    def built_from(self, content: Callable[[Any], Any], slices: Slices, picks: Picks) -> Iterator[Any]:
+        """A task's items. `content(address)` is a parcel's, which is only lent, so they must not point into it."""
+        raise NotImplementedError
+
     def _measured_in_turn(self, source: Iterable[Any], count: int) -> Iterator[Measured]:
         """For a pipeline that runs whole: `count` samples at a time."""
         losses, source = Losses(self.handler), iter(source)
@@ -51,9 +59,7 @@ class Packer(Batched):
 
 def checked(items: Iterable[Any], check: Callable[[Any], Any], losses: Losses) -> tuple[list[Any], list[Any]]:
     """What `check` makes of each sample that the handler lets through, and their keys."""
-    results, keys = list[Any](), list[Any]()
-    gather(mapped(items, check, losses), results, keys, sys.maxsize, losses.trace)
-    return results, keys
+    return gathered(mapped(items, check, losses), losses.trace)
 
 
 def this_sample() -> str:

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
-from fastshard.stages._loops import gather, mapped, with_keys
+from fastshard.stages._loops import gathered, mapped, with_key_of, with_keys
 from fastshard.stages.handlers import Handler, Losses, reraise_exception
-from fastshard.stages.stage import SampleStage, identity, name_of
+from fastshard.stages.stage import SampleStage, check_callable, identity, name_of
 
 
 class WrongResults(TypeError):
@@ -33,8 +33,7 @@ class SeveralAtOnce(SampleStage):
         losses, source = Losses(self.handler), iter(source)
         trace = losses.trace
         while not losses.stopped:
-            samples, keys = list[Any](), list[Any]()
-            gather(source, samples, keys, self.size, trace)
+            samples, keys = gathered(source, trace, self.size)
             if not samples:
                 return
             try:
@@ -72,8 +71,7 @@ class MapBatched(SeveralAtOnce):
     def __init__(
         self, f: Callable[[list[Any]], Sequence[Any]], size: int = 256, handler: Handler = reraise_exception
     ) -> None:
-        if not callable(f):
-            raise TypeError(f"map_batched() takes a function, but got {f!r}")
+        check_callable("map_batched", [f])
         if operator.index(size) < 1:
             raise ValueError(f"map_batched() needs a size of at least 1, but got {size}")
         self.f, self.size, self.handler, self.shown = f, size, handler, (f,)
@@ -93,7 +91,4 @@ class MapBatched(SeveralAtOnce):
                 f"map_batched() gave {name_of(self.f)} {len(samples)} samples and got {len(results)} results. "
                 "Return None in the place of a sample to drop it."
             )
-        for sample, result in zip(samples, results):
-            if isinstance(result, dict) and isinstance(sample, dict) and "__key__" in sample:
-                result["__key__"] = sample["__key__"]
-        return results
+        return list(map(with_key_of, samples, results))

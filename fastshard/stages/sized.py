@@ -14,9 +14,8 @@ from fastshard.order import fitting
 from fastshard.order.fitting import Fitter, Place
 from fastshard.pool.pickling import Separately
 from fastshard.stages.handlers import Handler, Losses, reraise_exception
-from fastshard.stages.packers import Measured, Packer, checked, this_sample
+from fastshard.stages.packers import PICK_BITS, Measured, Packer, Picks, Slices, checked, this_sample
 from fastshard.stages.padded_collation import padded_collation_fn
-from fastshard.stages.trace import current_trace
 
 Collation = Callable[[list[Any]], Any]
 
@@ -59,10 +58,9 @@ class Sized(Packer):
         samples, sizes = zip(*pairs)
         return Measured(len(keys), Separately(list(zip(samples, keys))), np.array(sizes))
 
-    def built(self, group: Iterable[tuple[Any, Any]]) -> Any:
-        """Takes (sample, key) pairs."""
-        samples, current_trace().key = map(list, zip(*group))
-        return self.collate(samples)
+    def built_from(self, content: Callable[[Any], Any], slices: Slices, picks: Picks) -> Iterator[Any]:
+        parcel, last = functools.cache(lambda number: content(slices[number][0])), (1 << PICK_BITS) - 1
+        return (self.collate_keyed(parcel(pick >> PICK_BITS)[pick & last] for pick in group) for group in picks)
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
         fitter, numbers, waiting = self.fitter(Place()), itertools.count(), dict[int, Any]()
@@ -71,7 +69,7 @@ class Sized(Packer):
                 waiting.update((next(numbers), pair) for pair in measured.content)
                 fitter.add(measured.sizes)
             while (group := fitter.next_group(final=measured is None)) is not None:
-                yield self.built(map(waiting.pop, group))
+                yield self.collate_keyed(map(waiting.pop, group))
 
 
 class Binned(Sized):

@@ -104,6 +104,12 @@ def runs_user_code(stages: Iterable[Any]) -> bool:
     return any(not is_ours(stage) or stage.runs_user_code for stage in stages)
 
 
+def check_callable(stage: str, functions: Iterable[Any]) -> None:
+    for function in functions:
+        if not callable(function):
+            raise TypeError(f"{stage}() takes functions, but got {function!r}")
+
+
 class SampleStage(BuiltIn):
     """Changes each sample on its own; a result of None drops it."""
 
