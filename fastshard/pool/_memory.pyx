@@ -196,6 +196,17 @@ def address_of(source):
     return address
 
 
+cdef extern from "Python.h":
+    bint PyObject_IS_GC(object)
+    void PyObject_GC_UnTrack(void*)
+
+
+def hide_from_collector(value):
+    """Leaves `value` to reference counting alone, so that no collection of a cycle around it clears its attributes."""
+    if PyObject_IS_GC(value):
+        PyObject_GC_UnTrack(<void*> value)
+
+
 def keep_freed_memory():
     """Stops malloc from handing freed samples and batches back to the kernel, only to fault them in again."""
     keep_heap()

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastshard.pool._memory import Slot, View
+from fastshard.pool._memory import Slot, View, hide_from_collector
 from fastshard.pool.unnamed import memory_file
 
 MIN_SLOT = 64 << 10  # smaller buffers travel by value, so that keeping the labels keeps no slot
@@ -149,5 +149,7 @@ def anchored(tensor: torch.Tensor, memory: object) -> torch.Tensor:
     torch lets go of the memory when it moves a storage, as any queue of `multiprocessing` makes it do. But numpy views,
     DLPack capsules and operations in other threads hold the storage, and still point into the old memory.
     """
-    tensor.untyped_storage().__dict__["_fastshard_memory"] = memory
+    storage = tensor.untyped_storage()
+    storage.__dict__["_fastshard_memory"] = memory
+    hide_from_collector(storage)  # torch 2.6 does not tell the collector that tensors keep this object alive
     return tensor

@@ -62,8 +62,9 @@ def test_the_memory_goes_with_the_last_view_and_into_no_copy():
     duplicate = copy.deepcopy(tensor)
     torch.save(tensor, saved := io.BytesIO())
     assert saved.tell() < 1.1 * tensor.nbytes
-    del array, tensor
-    gc.collect()  # torch 2.6 saves through a reference cycle
+    (cycle := [tensor.untyped_storage()]).append(cycle)
+    del array, tensor, cycle
+    gc.collect()
     assert memory() is not None
     del view
     assert memory() is None and not duplicate.any()
