@@ -36,7 +36,7 @@ class Peers:
 
     def __init__(self, channel: Channel, steps: int) -> None:
         board, epoch = channel.board, channel.epoch
-        self.steps, self._patience = steps, channel.patience
+        self.steps, self._first_steps, self._patience = steps, steps, channel.patience
         self._board, self._name, self._post_place = board, f"steps/{channel.name}", channel.post_place
         (last,) = board.read(self._name, [board.rank])
         self._before = last and ({**last, "before": None} if last["ended"] else last["before"])
@@ -93,7 +93,9 @@ class Peers:
             running = {rank: note for rank, note in zip(self._running, notes) if not (note and note["ended"])}
             begun = any(note and note["steps"] > min(SLACK, step - 2) for note in running.values())
             self._running = list(running)
-            if running and waited > (self._patience if begun else PATIENCE_WITH_ABSENT):
+            # Without a batch, this rank has made no collective call that would have waited for a late one.
+            is_coming = begun or self.steps == self._first_steps
+            if running and waited > (self._patience if is_coming else PATIENCE_WITH_ABSENT):
                 warnings.warn(
                     f"rank {self._running[0]} is not reading this dataset, so rank {self._board.rank} cannot keep step "
                     "with it. For a dataset that only some ranks read, pass split=False.",

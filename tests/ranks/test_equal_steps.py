@@ -70,10 +70,12 @@ def test_only_the_difference_between_ranks_is_padded(shards):
             assert any(own) or name == "torch's loader", name  # there each worker keeps step with its like
 
 
-def test_a_rank_whose_samples_are_all_dropped_keeps_step(tmp_path):
+def test_a_rank_whose_samples_are_all_dropped_keeps_step_with_a_late_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(peers, "PATIENCE_WITH_ABSENT", 0.1)
     urls = make_shards(tmp_path, [20, 20])
 
     def work(rank):
+        time.sleep(rank == 0)  # as if it saved a checkpoint
         return steps(in_lockstep(fs.DataLoader(numbers(urls, shardshuffle=False).select(lambda s: s[0] < 20), 5)))
 
     assert [sorted(label for step in rank for label in step) for rank in on_ranks(work)] == [list(range(20))] * 2
