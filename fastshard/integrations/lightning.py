@@ -6,6 +6,8 @@ after an end-of-epoch checkpoint. Both of its packages come here, so neither is 
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
 import math
 import weakref
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
 
 from fastshard.integrations.hooks import require_tested
@@ -110,14 +113,31 @@ def set_up_for_fabric(original: Original, fabric: Any, *args: Any, **kw: Any) ->
     return original(fabric, *args, **kw)
 
 
+@contextlib.contextmanager
+def _metrics_unchanged(module: Any) -> Iterator[None]:
+    """Takes back what is added to the module's torchmetrics."""
+    metrics = [each for each in module.modules() if hasattr(each, "metric_state")]
+    states = [copy.deepcopy(metric.metric_state) for metric in metrics]
+    yield
+    for metric, state in zip(metrics, states):
+        for name, value in state.items():
+            if isinstance(value, list):  # gathering needs the type and the other dimensions from every rank
+                added = getattr(metric, name)[len(value) :]
+                value += [rows[:0] if rows.ndim else rows[None][:0] for rows in added if isinstance(rows, Tensor)]
+            setattr(metric, name, value)
+
+
 def evaluation_step(original: Original, loop: Any, *args: Any, **kw: Any) -> Any:
     loaders = loop._combined_loader.flattened
     if not any(isinstance(loader, _NeverEmpty) for loader in loaders):
         return original(loop, *args, **kw)
     loader = loaders[inspect.signature(original).bind(loop, *args, **kw).arguments["dataloader_idx"]]
-    token = _in_padding.set(isinstance(loader, _NeverEmpty) and loader.is_padding)
-    try:
+    if not (isinstance(loader, _NeverEmpty) and loader.is_padding):
         return original(loop, *args, **kw)
+    token = _in_padding.set(True)
+    try:
+        with _metrics_unchanged(loop.trainer.lightning_module):
+            return original(loop, *args, **kw)
     finally:
         _in_padding.reset(token)
 

@@ -254,11 +254,13 @@ def lightning_trainer(world, **options):
 
 def lightning_module(step=None):
     import lightning
+    from torchmetrics import CatMetric, SumMetric
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+            self.count, self.rows = SumMetric(), CatMetric()
 
         def training_step(self, batch):
             step(batch)
@@ -267,6 +269,11 @@ def lightning_module(step=None):
         def validation_step(self, batch):
             self.seen += batch.tolist()
             self.log("mean", batch.double().mean(), sync_dist=True)
+            self.count.update(len(batch))
+            self.rows.update(batch)
+
+        def on_validation_epoch_end(self):
+            self.counted = int(self.count.compute()), len(self.rows.compute())
 
         def predict_step(self, batch):
             return batch
@@ -287,13 +294,14 @@ def check_lightning_evaluates_each_sample_once(shards, folder, world):
         assert sorted(itertools.chain(*everywhere(predictions))) == ALL
     (own := folder / str(os.getpid())).mkdir(parents=True)
     one = numbers(make_shards(own, [1]))
-    for loader, mean in [
-        (fastshard.WebLoader(ALL, 16), 64),
-        (fastshard.DataLoader([7], 16), 7),
-        (fastshard.DataLoader(numbers(shards).select((10).__gt__), 4), 4.5),
+    for loader, mean, count in [
+        (fastshard.WebLoader(ALL, 16), 64, 129),
+        (fastshard.DataLoader([7], 16), 7, 1),
+        (fastshard.DataLoader(numbers(shards).select((10).__gt__), 4), 4.5, 10),
     ]:
         (metrics,) = lightning_trainer(world).validate(module := lightning_module(), loader, verbose=False)
         assert metrics["mean"] == pytest.approx(mean) and len(module.seen) <= -(-129 // world)
+        assert module.counted == (count, count)
     predictions = lightning_trainer(world).predict(module, fastshard.DataLoader(one, 16)) or []
     assert sum(everywhere(sum(map(len, predictions)))) == 1
 
