@@ -126,6 +126,8 @@ class Tracker:
         self.shares_sampler = False  # whether all ranks' samplers draw from equal generators
         self.aside: Run | None = None
         self.stopped_at: dict[int, Mark] = {}  # by epoch, where a WebLoader goes on
+        # One of those marks, the stages that are left of its round, and what gives the loader's state after that.
+        self.standing: tuple[Mark, Any, Callable[..., dict[str, Any]]] | None = None
         self._loaded: Run | None = None
         self._peeked: tuple[Run, int] | None = None  # the loaded run, and the `set_epoch` calls before it was taken
         self._claimed = 0, 0  # the counter's value and `set_epoch` calls after the latest claim

@@ -18,7 +18,7 @@ from fastshard.loader import state_v1
 from fastshard.loader.places import posts_of_others
 from fastshard.loader.progress import Position, Run, Tracker, digest_keys
 from fastshard.loader.resuming import Saved
-from fastshard.loader.rounds import Round, Rounds, full_round, samples_in_epoch, why_no_rounds
+from fastshard.loader.rounds import Leftover, Round, Rounds, full_round, samples_in_epoch, why_no_rounds
 from fastshard.loader.state import Checkpointer
 from fastshard.loader.state_format import State, after_batches, next_epoch, packed, refuse_differences, version_of
 from fastshard.plan.counting import UNDOING, first_unpredictable, keeps_partial, skips
@@ -99,7 +99,7 @@ class RoundCheckpointer:
             return None
         undoing = [stage for stage in plan.stages if type(stage) in UNDOING]
         size, epoch, taken = math.prod(inner.plan.batch_sizes) if undoing else 1, 0, number * samples_in_epoch(plan)
-        if inner.plan.limit or not (inner.plan.passes is None or inner.plan.is_resampled) or inner.plan.continues:
+        if inner.plan.is_finite:
             try:
                 period = size * inner.dataset.length_under(inner.batcher, inner.workers)
             except TypeError:
@@ -116,24 +116,27 @@ class RoundCheckpointer:
             return _at_start(state)
         return Mark(0, Round(0, 0, state, 1, (self.loader.numbered_epoch(number).seed, epoch, batches)), skip)
 
-    def begin(self) -> Run:
-        """The next run, with the loader brought to its start."""
-        counter = self.loader.epoch_counter
+    def begin(self) -> tuple[Run, Leftover | None]:
+        """The next run, with the loader brought to its start, or to the end of a round whose stages are still here."""
+        counter, leftover = self.loader.epoch_counter, None
+        standing, self.tracker.standing = self.tracker.standing, None
         if (loaded := self.tracker.pending(counter)) is not None:
             run = self.tracker.copy_of(loaded)
             assert run.position.mark is not None
             self.inner.load(run.position.mark.cursor.loader_state())
-            return run
+            return run, None
         run = Run(self.loader.numbered_epoch(counter.value))
         if (start := self._start()) is not None:
-            self.inner.load(state := start.cursor.loader_state(others=False))
+            state = start.cursor.loader_state(others=False)
+            leftover = standing[1] if standing is not None and standing[0] is start else None
+            self.inner.load(standing[2](others=False) if standing and leftover else state)
             run.position = Position(mark=start._replace(cursor=start.cursor._replace(loader_state=_fixed(state))))
         elif self.tracker.current is not None and self.inner.tracker.pending(self.inner.counter) is not None:
             # The last epoch was resumed at its very end, so the loader never took up the state that it was given.
             self.inner.tracker.load(None, None)
             self.inner.counter.set(self.inner.counter.value + 1)
         run.begins = run.position.mark or _at_start(self._loaders_next_epoch())
-        return run
+        return run, leftover
 
     def noting_start(self, run: Run, rounds: Rounds, start: Mark | None) -> Iterator[Delivery]:
         """The rounds' deliveries. A replay needs the seeds that the loader draws only as it begins."""
@@ -151,6 +154,7 @@ class RoundCheckpointer:
             there = functools.partial(self.inner.state_at, inner, inner.position)
             start = rounds.unfinished or _at_start(self._loaders_next_epoch() if inner.ended else there)
             self.tracker.stopped_at = {run.epoch.number + 1: start}
+            self.tracker.standing = rounds.leftover and (start, rounds.leftover, there)
 
     def state(self, between_epochs: bool = False) -> State:
         counter, run = self.loader.epoch_counter, self.tracker.running

@@ -1,8 +1,11 @@
 """Runs a `WebLoader`'s stages over its loader's batches, in rounds, so that a resume can seek to one.
 
 The stages before the first batcher start afresh in each round, and that batcher holds nothing between two batches. So a
-position is a round, and the number of its samples that have been taken. A pass is one round if a stage forbids this.
-Rounds shrink towards the end of a `with_epoch`, and the next epoch resumes the last one if it has samples left.
+position is a round, and the number of its samples that have been taken. Rounds shrink towards the end of a
+`with_epoch`, and the next epoch resumes the last one if it has samples left.
+
+If a stage forbids this, all stages run in one round, up to the end of the pass or of a `with_epoch`. There the round's
+input is cut off, and the next epoch begins with what the stages then give up.
 """
 
 from __future__ import annotations
@@ -30,6 +33,7 @@ from fastshard.plan.counting import UNDOING, batchers, is_one_to_one
 from fastshard.plan.cursor import Mark
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
+from fastshard.stages._loops import with_keys
 from fastshard.stages.batches import Batched
 from fastshard.stages.blocks import Blocks
 from fastshard.stages.chain import connect, informed, prepared, taken_out
@@ -53,6 +57,33 @@ class Round(NamedTuple):
     loader_state: Callable[..., State]
     size: int = 0
     origin: Sequence[int] | None = None
+
+
+class _Intake:
+    """Counts a round's inputs. Once it is cut off, the stages behind it no longer refer to the loader."""
+
+    def __init__(self, inputs: Iterator[Any]) -> None:
+        self._inputs, self.count = inputs, 0
+
+    def __iter__(self) -> _Intake:
+        return self
+
+    def __next__(self) -> Any:
+        item = next(self._inputs)
+        self.count += 1
+        return item
+
+    def cut_off(self) -> None:
+        self._inputs = iter(())
+
+
+class Leftover(NamedTuple):
+    """The stages of a round that was cut off, as they stand. Without them, the next epoch would replay that round."""
+
+    items: Iterator[Any]
+    intake: _Intake
+    trace: Trace
+    draws: OwnGenerators | None
 
 
 def _batcher_at(stages: Sequence[Any]) -> int:
@@ -81,7 +112,10 @@ def full_round(stages: Sequence[Any]) -> int:
 
 
 class Rounds:
-    """One epoch. `open_pass()` starts the loader, and `halved` is the batch of each pass that must become two."""
+    """One epoch. `open_pass()` starts the loader, and `halved` is the batch of each pass that must become two.
+
+    With a `leftover`, the loader has been brought to the end of the first round, and not to its start.
+    """
 
     def __init__(
         self,
@@ -91,10 +125,11 @@ class Rounds:
         seed: int,
         halved: int | None,
         open_pass: Callable[[], LoaderIterator],
+        leftover: Leftover | None = None,
     ) -> None:
         self._loader, self._plan, self._seed, self._halved, self._open_pass = loader, plan, seed, halved, open_pass
         self._epoch, self._checkpointer = epoch, loader.checkpointer()
-        self._trace = Trace(Enclosure(loader.fuse))
+        self._trace = leftover.trace if leftover else Trace(Enclosure(loader.fuse))
         stages = informed(plan.stages, loader.collate_fn is default_collate)
         self._seeks = why_no_rounds(stages) is None
         at = _batcher_at(stages) if self._seeks else len(stages)
@@ -102,11 +137,16 @@ class Rounds:
         self._batcher: Any = self._head.pop() if stages[at:] else None
         self._tail = prepared(stages[at + 1 :], loader.fuse)
         self._head_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
+        self._head_draws = leftover.draws if leftover else self._head_draws
         self._tail_draws = OwnGenerators() if runs_user_code(stages[at:]) else None
-        self._by_samples = any(type(stage) in UNDOING for stage in stages[:at])
+        self._by_samples = self._seeks and any(type(stage) in UNDOING for stage in stages[:at])
         inner = self._checkpointer.work.plan
         self._takes_blocks = inner is not None and any(type(s) is Blocks for s in (*inner.stages, *inner.part_stages))
         self._full_round = full_round(stages)
+        # Over endless data a stage has never seen an end, and a program may rely on that for its full batches.
+        goes_on = plan.limit is not None and self._checkpointer.seeks
+        self._cuts_off = goes_on and not self._seeks and inner is not None and inner.is_finite
+        self._intake, self.leftover = _Intake(iter(())), leftover
         self._wanted = 0  # the samples that would complete a `with_epoch`
         self._round: Round | None = None
         self._rest: Iterator[Any] = iter(())  # of the round
@@ -164,29 +204,41 @@ class Rounds:
         seed, *place = current.origin
         return mix_seed(mix_seed(seed, self._checkpointer.work.place[0]), *place)
 
+    def _begin_round(self, batches: LoaderIterator, turn: int, number: int, resumed: Round | None) -> bool:
+        """False at the end of the pass."""
+        run, anchor = batches.run, batches.run.position
+        if (item := self._next_of(batches)) is self:
+            return False
+        run, anchor = batches.run, anchor if batches.run is run else Position()
+        run.kept = (*run.kept[-1:], *filter(None, [anchor.mark]))
+        size, origin = (resumed.size, resumed.origin) if resumed and resumed.size else self._extent(batches, anchor)
+        self._round = Round(turn, number, functools.partial(self._checkpointer.state_at, run, anchor), size, origin)
+        self.first_round = self.first_round or self._round
+        seed = self._seed_of(self._round)
+        if self._head_draws is not None:
+            self._head_draws.seed(seed)
+        inputs = self._inputs(batches, [item], size)
+        if self._cuts_off:
+            inputs = self._intake = _Intake(inputs)
+        self._rest, self._taken = connect(inputs, self._head, seed), 0
+        return True
+
     def _samples(self, turn: int, resumed: Round | None, skip: int) -> Iterator[Any]:
         with self._as_the_trainer():
             batches = self.batches = self._open_pass()
         for number in itertools.count(resumed.number if resumed else 0):
-            run, anchor = batches.run, batches.run.position
-            if (item := self._next_of(batches)) is self:
+            if (left := self.leftover) is not None:
+                self._rest, self._intake, self._round, self._taken = left.items, left.intake, resumed, skip
+                self.leftover = None
+            elif not self._begin_round(batches, turn, number, resumed):
                 return
-            run, anchor = batches.run, anchor if batches.run is run else Position()
-            run.kept = (*run.kept[-1:], *filter(None, [anchor.mark]))
-            size, origin = (resumed.size, resumed.origin) if resumed and resumed.size else self._extent(batches, anchor)
-            self._round = Round(turn, number, functools.partial(self._checkpointer.state_at, run, anchor), size, origin)
-            self.first_round = self.first_round or self._round
-            seed = self._seed_of(self._round)
-            if self._head_draws is not None:
-                self._head_draws.seed(seed)
-            self._rest, self._taken = connect(self._inputs(batches, [item], size), self._head, seed), 0
-            del item
             for sample in self._rest:
                 self._taken += 1
                 if self._taken > skip:
                     self._wanted -= 1
                     yield sample
-            if self._trace.stopped or not self._seeks:
+            assert self._round is not None
+            if self._trace.stopped or self._round.size == sys.maxsize:
                 return
             resumed, skip = None, 0
 
@@ -209,14 +261,26 @@ class Rounds:
 
     def _note_what_is_left(self) -> None:
         """After the last batch of a `with_epoch`."""
-        # An error is about a sample of the next epoch, which will raise it.
-        with contextlib.suppress(Exception), Fetching(self._trace), self._head_draws or contextlib.nullcontext():
-            if next(self._rest, self) is self:
-                return
-        last = self._round
+        last, trace = self._round, self._trace
         assert last is not None
+        if self._cuts_off:
+            self._intake.cut_off()
+            last = last._replace(size=self._intake.count)
+        # An error is about a sample of the next epoch, which will raise it.
+        with contextlib.suppress(Exception), Fetching(trace), self._head_draws or contextlib.nullcontext():
+            if (item := next(self._rest, self)) is self:
+                return
+            if self._cuts_off and last.size:
+                items = itertools.chain(with_keys([item], [trace.key], trace), self._rest)
+                self.leftover = Leftover(items, self._intake, trace, self._head_draws)
         origin = last.origin or (self._epoch.mixed, last.turn, last.number)
         self.unfinished = Mark(0, last._replace(turn=0, number=0, origin=origin), self._taken)
+
+    def _mark(self, batches: int) -> Mark | None:
+        if self._seeks:
+            return None if self._is_halving else Mark(batches, self._round, self._taken)
+        # A replay need not go back to a round that was cut off, once a later one has begun.
+        return Mark(batches - 1, self._round) if self._cuts_off and self._taken == 1 and batches > 1 else None
 
     def deliveries(self, start: Mark | None) -> Iterator[Delivery]:
         """From `start`, to which the loader has been brought."""
@@ -240,8 +304,8 @@ class Rounds:
                     if (counts := trace.take_counts()) is not None:
                         self._loader.stats.add_losses(*counts)
                 batches, key = batches + 1, trace.key
-                mark = Mark(batches, self._round, self._taken) if self._seeks and not self._is_halving else None
-                if plan.limit is not None and self._seeks:
+                mark = self._mark(batches)
+                if plan.limit is not None and (self._seeks or self._cuts_off):
                     self._wanted = samples_in_epoch(plan, batches)
                     if batches == plan.limit:
                         self._note_what_is_left()

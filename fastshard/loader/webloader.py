@@ -182,11 +182,11 @@ class WebLoader(DataPipeline, FluidInterface):
         plan, tracker, counter, loader = self.plan(), self._tracker, self.epoch_counter, self._loader
         checkpointer = RoundCheckpointer(self, tracker, loader.checkpointer())
         tracker.give_back_peek(counter, self.__len__)
-        run = checkpointer.begin()
+        run, leftover = checkpointer.begin()
         start, (steps, halved, varies), board = run.position.mark, self._steps(plan), group_board()
         tracker.claim(run, counter)
         seed = mix_seed(run.epoch.mixed, checkpointer.inner.work.place[0])
-        rounds = Rounds(loader, plan, run.epoch, seed, halved, self._open_pass)
+        rounds = Rounds(loader, plan, run.epoch, seed, halved, self._open_pass, leftover)
         deliveries, done = checkpointer.noting_start(run, rounds, start), start.batches if start else 0
         channel = post = None
         if board is not None:

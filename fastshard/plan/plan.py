@@ -138,6 +138,11 @@ class Plan:
         return self.limit is not None and self.passes is None
 
     @property
+    def is_finite(self) -> bool:
+        """Whether an epoch ends by itself."""
+        return bool(self.limit) or self.continues or not (self.passes is None or self.is_resampled)
+
+    @property
     def continues(self) -> bool:
         """Whether each epoch goes on where the last one stopped."""
         sized = isinstance(self.source, ShardSource) and self.source.epoch_size is not None

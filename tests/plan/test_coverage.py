@@ -1,7 +1,11 @@
 """Short epochs go on where the last one stopped, and short jobs reach every place in a shard."""
 
+import gc
 import gzip
 import itertools
+import json
+import multiprocessing
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -139,3 +143,60 @@ def test_a_rebuilt_filtered_dataset_does_not_go_over_the_earlier_epochs_again(ur
 
     assert epoch(1) == epoch(1)
     assert len(set(epoch(0)) & set(epoch(1))) < 8  # 20 of 120 twice share 3 by chance, and half if it went on
+
+
+def holding_five(samples):
+    held = []
+    for sample in samples:
+        held.append(sample)
+        if len(held) > 5:
+            yield held.pop(int(torch.randint(5, ())))
+    yield from held
+
+
+HOLDERS = {
+    "bucketed": lambda samples: samples.bucketed(4, lambda sample: int(sample[0]) % 5),
+    "budgeted": lambda samples: samples.budgeted(9, lambda sample: 1 + int(sample[0]) % 3, lambda rows: [rows]),
+    "generator": lambda samples: samples.shuffle(9).compose(holding_five).batched(4),
+    "behind batched": lambda samples: samples.batched(4).shuffle(6),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.parametrize(("length", "workers"), [(2, 0), (7, 0), (9, 2)])
+def test_after_a_loader_any_stage_passes_on_what_it_holds_also_across_a_resume(urls, name, length, workers):
+    def loader():
+        return HOLDERS[name](fs.WebLoader(numbers(urls, seed=1), 7, num_workers=workers).unbatched()).with_epoch(length)
+
+    unbroken, epochs, states = loader(), [], []
+    while sum(len(batch) for epoch in epochs for batch in epoch) < len(ALL) + 40:
+        states.append((len(epochs), 0, unbroken.state_dict()))
+        epochs.append([])
+        for batch in unbroken:
+            epochs[-1].append(flat([batch]))
+            states.append((len(epochs) - 1, len(epochs[-1]), unbroken.state_dict()))
+    assert {len(epoch) for epoch in epochs} == {length}
+    assert sorted([label for epoch in epochs for batch in epoch for label in batch][: len(ALL)]) == ALL
+    for epoch, cut, state in states[:: 13 if workers else 1]:
+        (again := loader()).load_state_dict(json.loads(json.dumps(state)))
+        expected = [epochs[epoch][cut:], *epochs[epoch + 1 : epoch + 3]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "resuming by replay")
+            assert [[flat([batch]) for batch in again] for _ in expected] == expected, (epoch, cut)
+
+
+def test_it_loads_nothing_twice_for_that_and_keeps_no_worker(urls):
+    loaded = []
+    dataset = numbers(urls, seed=1).map(lambda sample: loaded.append(sample[0]) or sample)
+    loader = HOLDERS["bucketed"](fs.WebLoader(dataset, 7).unbatched()).with_epoch(6)
+    assert len([label for _ in range(8) for label in flat(loader)]) > 100 and len(set(loaded)) == len(loaded)
+    loader = fs.WebLoader(dataset, 7, num_workers=1, persistent_workers=True)
+    loader = HOLDERS["bucketed"](loader.unbatched()).with_epoch(6)
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        assert flat(loader) and set(multiprocessing.active_children()) > before
+        del loader
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()
