@@ -66,7 +66,11 @@ def is_from_a_sample_writer(stream: Any, options: ReadOptions) -> bool:
 
 
 def _no_key_returns(url: str, options: ReadOptions) -> bool:
-    with contextlib.suppress(ScatteredError), contextlib.closing(options.store.open_shard(url)) as stream:
-        items = stream_samples(Parser(stream, url, options.require_end), options)
-        return not any(isinstance(item, LinkError) for item in items)
+    with contextlib.closing(options.store.open_shard(url)) as stream:
+        return needs_no_grouping(Parser(stream, url, options.require_end), options)
+
+
+def needs_no_grouping(parser: Parser, options: ReadOptions) -> bool:
+    with contextlib.suppress(ScatteredError):
+        return not any(isinstance(item, LinkError) for item in stream_samples(parser, options))
     return False

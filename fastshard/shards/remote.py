@@ -19,10 +19,10 @@ from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, KEY_HASH, mismatch
-from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer
+from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer, needs_no_grouping
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
-from fastshard.storage.copies import Rewindable, fill_copy
+from fastshard.storage.copies import CopyAndRest, Rewindable, fill_copy
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.retry import GaveUp
 from fastshard.storage.streams import has_ranges, is_remote, is_stream
@@ -34,6 +34,7 @@ Table = NDArray[np.int64]
 
 MAX_AHEAD = 64 << 20
 _COPY_SIZE = 1 << 20
+ENDLESS_BEYOND = 4 << 30  # a command's output is taken for sorted if it has gone on so long without a key returning
 
 
 def open_samples(
@@ -157,7 +158,7 @@ def _unindexed(url: str, options: ReadOptions, stream: Any) -> Items:
     for item in held_back(stream_samples(parser, watched), lambda: parser.offset, census, check):
         if start is not None and not sizes:
             if isinstance(item, (LinkError, ScatteredError)):
-                yield from grouped_samples(url, options, start.rewound())
+                yield from grouped_samples(url, options, start.rewound(), may_be_endless=True)
                 return
             start.forget()
         if type(item) is dict:
@@ -191,18 +192,33 @@ def _copy(url: str, options: ReadOptions, stream: Any, file: IO[bytes]) -> None:
         fill_copy(file, source)
 
 
-def grouped_samples(url: str, options: ReadOptions, stream: Any = None) -> Items:
+def _seems_endless(url: str, options: ReadOptions, stream: Any, file: IO[bytes]) -> bool:
+    """Copies the stream's start to find out. The copy can be carried on afterwards."""
+    with as_shard_error(url):
+        if fill_copy(file, stream, enough=ENDLESS_BEYOND):
+            return False
+    with contextlib.suppress(ShardError):  # the copy is cut, and any other damage is met again
+        if not needs_no_grouping(Parser(file.fileno(), url, False), options):
+            return False
+    return True
+
+
+def grouped_samples(url: str, options: ReadOptions, stream: Any = None, may_be_endless: bool = False) -> Items:
     """Whole samples, whatever the order of the members. A stream is copied to a file first."""
     streamed, damage = is_stream(url), None
     with tempfile.TemporaryFile() if streamed else open(local_path(url), "rb") as file:
-        fd = file.fileno()
+        fd, is_endless = file.fileno(), False
         try:
-            if streamed:
+            is_endless = may_be_endless and _seems_endless(url, options, stream, file)
+            if streamed and not is_endless:
                 _copy(url, options, stream, file)
         except ShardError as error:
             if isinstance(error, ReadError):
                 raise
             damage = error  # the samples before it are good
+        if is_endless:
+            yield from stream_samples(Parser(CopyAndRest(file, stream), url, options.require_end), options)
+            return
         if streamed and damage is None and options.takes_all and _is_regular(fd, url, options):
             yield from stream_samples(Parser(fd, url, options.require_end), options)
             return

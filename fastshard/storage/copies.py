@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections import deque
 from typing import IO, Any
@@ -9,9 +10,13 @@ from typing import IO, Any
 _PIECE = 1 << 20
 
 
-def fill_copy(copy: IO[bytes], source: Any, scratch: str | None = None) -> None:
-    """`scratch` is the folder of `copy`, if that is not the system's. The errors of `source` pass unchanged."""
-    while piece := source.read(_PIECE):
+def fill_copy(copy: IO[bytes], source: Any, scratch: str | None = None, enough: float = math.inf) -> bool:
+    """Returns whether `source` ended before `enough` bytes. Its errors pass unchanged.
+
+    `scratch` is the folder of `copy`, if that is not the system's.
+    """
+    while enough > 0 and (piece := source.read(_PIECE)):
+        enough -= len(piece)
         try:
             copy.write(piece)
             copy.flush()
@@ -20,6 +25,21 @@ def fill_copy(copy: IO[bytes], source: Any, scratch: str | None = None) -> None:
                 f"a temporary copy is needed, for which {scratch or tempfile.gettempdir()} has no room "
                 f"({error.strerror}). Point {'--scratch' if scratch else 'TMPDIR'} at a larger disk"
             ) from None
+    return enough > 0
+
+
+class CopyAndRest:
+    """Reads a stream whose start has gone into `copy`, which it closes once it has passed that."""
+
+    def __init__(self, copy: IO[bytes], rest: Any) -> None:
+        self._copy, self._rest = copy, rest
+        copy.seek(0)
+
+    def read(self, size: int) -> Any:
+        if not self._copy.closed and (piece := self._copy.read(size)):
+            return piece
+        self._copy.close()
+        return self._rest.read(size)
 
 
 class Rewindable:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 import re
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 from urllib.parse import parse_qsl, quote
 
@@ -16,6 +19,25 @@ _HARMLESS_QUERIES = {"download", "raw", "dl", "inline", "ref"}  # they hold for 
 
 # Maps a scheme to `open(url, mode, bufsize)`. An entry takes the place of our own reader, say for "https" or "s3".
 gopen_schemes: dict[str, Callable[..., Any]] = {"pipe": open_pipe}
+
+
+class SchemeCarrier:
+    """Takes the program's openers to a worker that is not forked, unless the worker's imports register them."""
+
+    def __getstate__(self) -> dict[str, bytes]:
+        pickled: dict[str, bytes] = {}
+        if get_spawning_popen() is not None:
+            import cloudpickle
+
+            for scheme, opener in gopen_schemes.items():
+                with contextlib.suppress(pickle.PicklingError, TypeError):  # then only an import can register it
+                    pickled[scheme] = cloudpickle.dumps(opener)
+        return pickled
+
+    def __setstate__(self, pickled: dict[str, bytes]) -> None:
+        for scheme, opener in pickled.items():
+            if gopen_schemes.get(scheme) in (None, open_pipe):
+                gopen_schemes[scheme] = pickle.loads(opener)
 
 
 def scheme_of(url: str) -> str | None:

@@ -27,7 +27,7 @@ from fastshard.storage.objects import open_object
 from fastshard.storage.quotas import is_scarce
 from fastshard.storage.ranges import END, PIECE, Remote, Version, fetch
 from fastshard.storage.retry import Cancel, origin_of, retried
-from fastshard.storage.schemes import beside, has_ranges, is_http, is_remote, is_served, scheme_of
+from fastshard.storage.schemes import SchemeCarrier, beside, has_ranges, is_http, is_remote, is_served, scheme_of
 from fastshard.storage.shared import fetched_once
 from fastshard.storage.spans import Span, span_pieces
 
@@ -52,7 +52,7 @@ class Store:
         self.storage_options = dict(storage_options or {})
         self._cache = None if cache_dir is None or cache_size == 0 else Cache(cache_dir, cache_size)
         self._folders = Folders()
-        self._secure_mode = Carrier()  # every dataset has a store
+        self._settings = Carrier(), SchemeCarrier()  # every dataset has a store
 
     def __repr__(self) -> str:
         return f"Store(storage_options={dict.fromkeys(self.storage_options, ...)}, cache={self._cache})"

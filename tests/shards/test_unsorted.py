@@ -3,8 +3,10 @@
 import errno
 import gzip
 import io
+import itertools
 import os
 import random
+import sys
 import tempfile
 import threading
 
@@ -89,6 +91,25 @@ def test_sorted_shards_are_never_copied(nginx, tmp_path, monkeypatch, place):
         (folder := tmp_path / str(number)).mkdir()
         url = through_a_fifo(folder, members) if place == "fifo" else store(nginx, place, {0: tar_bytes(members)})[0]
         assert [sample["__key__"] for sample in WebDataset(url, select_files=select)] == KEYS
+
+
+def test_a_pipe_that_never_ends_starts_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "ENDLESS_BEYOND", 1 << 20)
+    (program := tmp_path / "endless.py").write_text(
+        "import io, itertools, sys, tarfile\n"
+        "archive = tarfile.open(fileobj=sys.stdout.buffer, mode='w|')\n"
+        "for number in itertools.count():\n"
+        "    (info := tarfile.TarInfo(f'{number}.x')).size = 700\n"
+        "    archive.addfile(info, io.BytesIO(b'%0700d' % number))\n"
+    )
+    samples = itertools.islice(WebDataset([f"pipe:{sys.executable} {program}"]), 4000)
+    assert [int(sample["x"]) for sample in samples] == list(range(4000))
+
+
+def test_a_pipe_in_which_keys_return_is_copied_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "ENDLESS_BEYOND", len(tar_bytes(LONE)) + (20 << 10))
+    url = through_a_fifo(tmp_path, ORDERS["by-field"])
+    assert by_shard(WebDataset(url), {"a": url}) == {"a": WHOLE}
 
 
 @pytest.fixture
