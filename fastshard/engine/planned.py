@@ -186,17 +186,18 @@ class _Chunks:
         chunking, (position, first, _, narrow) = self._chunking, start
         cutter = Cutter(chunking.blocks(position, self._notes, self._walk), chunking.pass_flush > 0)
         feeds, period = self._feeds(start, watch.count), PERIOD if chunking.is_shuffled else 1
-        seed, by_position, boundary = chunking.seed, chunking.plan.is_short, chunking.boundary
-        size = chunking.size * (1 if narrow else chunking.widening)
+        size, boundary = chunking.size * (1 if narrow else chunking.widening), chunking.boundary
+        # The size of a stream's samples is not known beforehand, but it sets that of the blocks.
+        take = cutter.take_of_one_block if chunking.is_loose and self._spool is not None else cutter.take
         for number in itertools.count(first):
             ahead = boundary.position - position if boundary else 0
-            rows = cutter.take(wanted := ahead if 0 < ahead < size else size)
+            rows = take(wanted := ahead if 0 < ahead < size else size)
             if not len(rows):
                 return
             flush, last = boundary[1:] if boundary and len(rows) == ahead else (0, False)
             if cutter.ends_pass or len(rows) < wanted:
                 flush = max(flush, chunking.pass_flush if cutter.ends_pass else len(chunking.levels))
-            task = Task(0, mix_seed(seed, position if by_position else number), rows.tobytes(), flush=flush)
+            task = Task(0, chunking.seed_of(position, number), rows.tobytes(), flush=flush)
             position += len(rows)
             flags = {"periodic": number % period == 0 or flush > 0, "flush": flush, "last": last}
             entry = self._entry(cutter, rows, task, Cut(position, number + 1, (), narrow), watch, **flags)

@@ -16,7 +16,9 @@ import numpy as np
 
 from fastshard.engine.messages import Emit, Report
 from fastshard.engine.parcels import Parcel, Shelf
+from fastshard.engine.sample_seeds import SampleSeeds
 from fastshard.order._shuffle import mix_seed
+from fastshard.plan.chunking import is_loose
 from fastshard.plan.levels import Level, split_into_levels
 from fastshard.plan.mix_order import PART_BITS, MixSource, Part
 from fastshard.plan.plan import Plan
@@ -124,12 +126,15 @@ class TaskRunner:
         last = self._levels[-1] if self._levels else None
         self._borrows = bool(last and last.batcher and last.batcher.stacks and not last.stages and not finish_draws)
         source, self._parts = plan.source, []
+        self._sample_seeds: SampleSeeds | None = None
         if isinstance(source, MixSource):
             first = None if head else following[0]
             self._parts = [_PartReader(part, first, spool) for part in source.parts]
             self._sections[0].draws |= any(part.rest.draws or not part.reader for part in self._parts)
         else:
-            self._reader = ChunkReader(source.urls, source.options, Losses(source.handler), spool)
+            self._reader = ChunkReader(source.urls, source.options, losses := Losses(source.handler), spool)
+            if is_loose(plan) and self._sections[0].draws:
+                self._sample_seeds = SampleSeeds(self._sections[0].stages, losses, reseed)
         self.draws = any(section.draws for section in self._sections) or any(part.is_fed for part in self._parts)
 
     def run(self, task: Sequence[Any], emit: Emit) -> Report:
@@ -163,6 +168,8 @@ class TaskRunner:
         elif task.level:
             borrow = self._borrows and task.level == len(self._levels)
             items = self._through(task.level, [_Group(*self._unpacked(task.slices, borrow), task.seed)])
+        elif (seeds := self._sample_seeds) is not None:
+            items = connect(seeds.seeded(self._read(task), task.seed), seeds.stages, task.seed)
         else:
             if self._sections[0].draws:
                 self._reseed(task.seed)

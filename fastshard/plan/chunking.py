@@ -31,6 +31,11 @@ class Boundary(NamedTuple):
     last: bool
 
 
+def is_loose(plan: Plan) -> bool:
+    """Whether shards' samples go into no group, so that their size decides on that of a chunk."""
+    return isinstance(plan.source, ShardSource) and chunk_size(plan.all_stages) is None
+
+
 class Chunking:
     """Positions are those of the rank's order, or in an epoch that has stints, of what those left.
 
@@ -41,8 +46,8 @@ class Chunking:
         self.plan, self.epoch, self.order = plan, epoch, plan.order(epoch)
         self.lane = lane = plan.reading_lane(epoch)._replace(worker=0, workers=1)
         self.levels = split_into_levels(plan.all_stages)[1]
-        loose = plan.source.loose_chunk if isinstance(plan.source, ShardSource) and not self.levels else LOOSE_SAMPLES
-        self.size = chunk_size(plan.all_stages) or loose
+        self.is_loose = is_loose(plan)
+        self.size = plan.source.loose_chunk if self.is_loose else chunk_size(plan.all_stages) or LOOSE_SAMPLES
         self.is_shuffled = plan.shuffling.interleaves or isinstance(self.order, MixOrder)
         counted = [level.size for level in itertools.takewhile(lambda level: level.packer is None, self.levels)]
         self.is_large = bool(counted) and self.size > _MANY_GROUPS * min(counted)
@@ -77,6 +82,12 @@ class Chunking:
         elif (halved := plan.halved_batch(epoch, lane)) and self.levels[0].batcher is halved[0]:
             size = halved[0].batchsize
             self.boundary = Boundary(self.start + (halved[1] + 1) * size - size // 2, 1, False)
+
+    def seed_of(self, position: int, number: int) -> int:
+        """A chunk's. A loose one's samples count on from it, so they have the same seeds however they are cut."""
+        if self.is_loose:
+            return self.seed + position
+        return mix_seed(self.seed, position if self.plan.is_short else number)
 
     def blocks(self, position: int, notes: Notes, walk: Walker) -> Iterator[Block]:
         plan, epoch, order = self.plan, self.epoch, self.order

@@ -145,3 +145,9 @@ class Cutter:
         if not parts and self._failure is not None:
             raise self._failure
         return parts[0] if len(parts) == 1 else np.concatenate([NO_ROWS, *parts])
+
+    def take_of_one_block(self, most: int) -> Table:
+        """No rows only at an end."""
+        while not len(self._rest) and self._refill():
+            pass
+        return self.take(min(most, len(self._rest)))

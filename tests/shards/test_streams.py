@@ -95,6 +95,39 @@ def test_other_start_methods(nginx, paths, context):
     assert labels(loader) == labels(DataLoader(shuffled(paths), 16))
 
 
+def test_a_scheme_that_the_program_registers_reaches_workers_that_are_not_forked(paths, monkeypatch):
+    monkeypatch.setitem(fastshard.gopen_schemes, "mine", lambda url, mode, bufsize: Path(url[5:]).open(mode))  # noqa: SIM115
+    loader = DataLoader(
+        shuffled([f"mine:{path}" for path in paths]), 16, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert labels(loader) == labels(DataLoader(shuffled(paths), 16))
+
+
+def drawing(sample):
+    return None if sample[0] % 9 == 4 else (*sample, random.random(), torch.rand(()).item())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore:.*in this epoch of")
+def test_large_unbatched_samples_are_augmented_as_local_ones_are(nginx, workers):
+    paths = make_shards(nginx.root, [20, 25], blob(400_000))
+
+    def draws(urls):
+        dataset = shuffled(urls).map(drawing).map_batched(list).map(drawing)
+        return list(DataLoader(dataset, None, num_workers=workers))
+
+    local = draws(paths)
+    assert draws(served(nginx, paths)) == local == draws([f"pipe:cat {path}" for path in paths])
+    assert len({draw for sample in local for draw in sample[1:]}) == 4 * 40
+
+
+def test_a_task_takes_few_of_a_streams_large_samples(nginx):
+    loaded = []
+    dataset = WebDataset(served(nginx, make_shards(nginx.root, [20], blob(2 << 20))))
+    next(iter(DataLoader(dataset.map(lambda sample: loaded.append(1) or sample), None)))
+    assert len(loaded) <= 3
+
+
 def test_fused_images_equal_the_local_ones(nginx, capsys):
     paths, augment = make_shards(nginx.root, [9, 9], image_fields), T.Compose([T.RandomResizedCrop(24), T.ToTensor()])
 
