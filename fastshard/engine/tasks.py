@@ -16,7 +16,6 @@ import numpy as np
 
 from fastshard.engine.messages import Emit, Report
 from fastshard.engine.parcels import Parcel, Shelf
-from fastshard.engine.sample_seeds import SampleSeeds
 from fastshard.order._shuffle import mix_seed
 from fastshard.plan.chunking import is_loose
 from fastshard.plan.levels import Level, split_into_levels
@@ -126,15 +125,14 @@ class TaskRunner:
         last = self._levels[-1] if self._levels else None
         self._borrows = bool(last and last.batcher and last.batcher.stacks and not last.stages and not finish_draws)
         source, self._parts = plan.source, []
-        self._sample_seeds: SampleSeeds | None = None
         if isinstance(source, MixSource):
             first = None if head else following[0]
             self._parts = [_PartReader(part, first, spool) for part in source.parts]
             self._sections[0].draws |= any(part.rest.draws or not part.reader for part in self._parts)
         else:
-            self._reader = ChunkReader(source.urls, source.options, losses := Losses(source.handler), spool)
-            if is_loose(plan) and self._sections[0].draws:
-                self._sample_seeds = SampleSeeds(self._sections[0].stages, losses, reseed)
+            self._losses = Losses(source.handler)
+            self._reader = ChunkReader(source.urls, source.options, self._losses, spool)
+        self._seeds_each_sample = is_loose(plan) and self._sections[0].draws
         self.draws = any(section.draws for section in self._sections) or any(part.is_fed for part in self._parts)
 
     def run(self, task: Sequence[Any], emit: Emit) -> Report:
@@ -168,8 +166,8 @@ class TaskRunner:
         elif task.level:
             borrow = self._borrows and task.level == len(self._levels)
             items = self._through(task.level, [_Group(*self._unpacked(task.slices, borrow), task.seed)])
-        elif (seeds := self._sample_seeds) is not None:
-            items = connect(seeds.seeded(self._read(task), task.seed), seeds.stages, task.seed)
+        elif self._seeds_each_sample:
+            items = self._one_by_one(task)
         else:
             if self._sections[0].draws:
                 self._reseed(task.seed)
@@ -177,6 +175,15 @@ class TaskRunner:
         for index in range(task.level, len(self._levels)):
             items = self._through(index + 1, self._grouped(index, items, task, parcels))
         return items if self._finish is None else map(self._finish, items)
+
+    def _one_by_one(self, task: Task) -> Iterator[Any]:
+        """Each sample's draws follow from its position, wherever the chunk was cut."""
+        losses, stages = self._losses, self._sections[0].stages
+        for place, sample in enumerate(self._read(task), task.seed - losses.skipped):
+            self._reseed(seed := mix_seed(place + losses.skipped))
+            yield from connect(iter((sample,)), stages, seed)
+            if self.trace.stopped:
+                return
 
     def _through(self, index: int, groups: list[_Group]) -> Iterator[Any]:
         section, batcher = self._sections[index], self._levels[index - 1].batcher

@@ -20,43 +20,58 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, 
 
 from fastshard.integrations.hooks import require_tested
 from fastshard.loader.indices import inner_sampler
-from fastshard.loader.padding import from_all_ranks, start_together
+from fastshard.loader.padding import Step, evened, from_all_ranks, start_together
 from fastshard.loader.sharing import LOADERS, base_of, changed, length_or_none, with_base, without_repeats
 from fastshard.loader.state_format import before_last_batch, next_epoch
 from fastshard.loader.webloader import WebLoader
 from fastshard.order.shares import Share
+from fastshard.ranks.board import Board, group_board
 from fastshard.ranks.place import follow_trainer, has_group
 
 Original = Callable[..., Any]
+_SHARDING = "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"
 _fit_loops: weakref.WeakSet[Any] = weakref.WeakSet()
 _uneven_trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 _in_padding = ContextVar("in_padding", default=False)
 
 
-class _NeverEmpty:
-    """Lightning cannot evaluate with a rank that has no batch. With `borrows`, such a rank is given another's."""
+class _Padded:
+    """Lightning cannot evaluate with a rank that has no batch. With `borrows`, such a rank is given another's.
 
-    def __init__(self, loader: Any, borrows: bool) -> None:
-        self.loader, self._borrows, self.is_padding = loader, borrows, False
+    With a `board`, it goes on doing so while any rank has a batch. `length` is the least that it then has.
+    """
+
+    def __init__(self, loader: Any, borrows: bool, board: Board | None, length: int) -> None:
+        self.loader, self._borrows, self._board, self._length = loader, borrows, board, length
+        self.padding_from = math.inf  # the number of the first borrowed batch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)
 
     def __len__(self) -> int:
-        return max(1, len(self.loader))
+        return max(self._length, len(self.loader))
+
+    def _at_least_one(self) -> Iterator[Step]:
+        steps, spare, _ = start_together(self.loader)
+        for step in steps:
+            spare = None
+            yield step
+        yield from filter(None, [spare])
 
     def __iter__(self) -> Iterator[Any]:
         if not self._borrows:
             yield from self.loader
             return
-        steps, spare, _ = start_together(self.loader)
-        self.is_padding = False
-        for step in steps:
-            spare = None
+        self.padding_from = math.inf
+        for number, step in enumerate(evened(self.loader, self._board) if self._board else self._at_least_one()):
+            if not step.real:
+                self.padding_from = min(self.padding_from, number)
             yield step.batch
-        if spare is not None:
-            self.is_padding = True
-            yield spare.batch
+
+
+def _shards_the_model(strategy: Any) -> bool:
+    """Then each step makes collective calls."""
+    return any(kind.__name__ in _SHARDING for kind in type(strategy).__mro__)
 
 
 def _unrepeated_batches(samples: int, size: int, rank: int, world: int) -> list[list[int]]:
@@ -98,9 +113,12 @@ def process_loader(original: Original, trainer: Any, trainer_fn: Any, stage: Any
     is_iterable = isinstance(base_of(processed).dataset, IterableDataset)
     processed = without_repeats(processed) if is_iterable else _for_validation(dataloader, processed)
     lengths = set(from_all_ranks(length_or_none(processed))) if has_group() else {0}
+    board = group_board() if stage != "predict" and _shards_the_model(trainer.strategy) else None
+    if board is not None and (len(lengths) > 1 or None in lengths):
+        return _Padded(processed, True, board, max(filter(None, lengths), default=1))
     if all(lengths) or lengths == {0} or (stage == "predict" and 0 not in lengths):
         return processed
-    return _NeverEmpty(processed, borrows=stage != "predict")
+    return _Padded(processed, stage != "predict", None, 1)
 
 
 def _follow(place: dict[str, int] | None) -> None:
@@ -116,7 +134,9 @@ def set_up_for_fabric(original: Original, fabric: Any, *args: Any, **kw: Any) ->
 @contextlib.contextmanager
 def _metrics_unchanged(module: Any) -> Iterator[None]:
     """Takes back what is added to the module's torchmetrics."""
-    metrics = [each for each in module.modules() if hasattr(each, "metric_state")]
+    from torchmetrics import Metric
+
+    metrics = [each for each in module.modules() if isinstance(each, Metric)]
     states = [copy.deepcopy(metric.metric_state) for metric in metrics]
     yield
     for metric, state in zip(metrics, states):
@@ -129,10 +149,11 @@ def _metrics_unchanged(module: Any) -> Iterator[None]:
 
 def evaluation_step(original: Original, loop: Any, *args: Any, **kw: Any) -> Any:
     loaders = loop._combined_loader.flattened
-    if not any(isinstance(loader, _NeverEmpty) for loader in loaders):
+    if not any(isinstance(loader, _Padded) for loader in loaders):
         return original(loop, *args, **kw)
-    loader = loaders[inspect.signature(original).bind(loop, *args, **kw).arguments["dataloader_idx"]]
-    if not (isinstance(loader, _NeverEmpty) and loader.is_padding):
+    arguments = inspect.signature(original).bind(loop, *args, **kw).arguments
+    loader = loaders[arguments["dataloader_idx"]]
+    if not (isinstance(loader, _Padded) and arguments["batch_idx"] >= loader.padding_from):
         return original(loop, *args, **kw)
     token = _in_padding.set(True)
     try:

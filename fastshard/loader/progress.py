@@ -126,8 +126,9 @@ class Tracker:
         self.shares_sampler = False  # whether all ranks' samplers draw from equal generators
         self.aside: Run | None = None
         self.stopped_at: dict[int, Mark] = {}  # by epoch, where a WebLoader goes on
-        # One of those marks, the stages that are left of its round, and what gives the loader's state after that.
-        self.standing: tuple[Mark, Any, Callable[..., dict[str, Any]]] | None = None
+        # If that is inside a round that can only be replayed: the loader's state so far, and the stages as they stand.
+        self.read_up_to: dict[int, Callable[..., dict[str, Any]]] = {}
+        self.leftover: Any = None
         self._loaded: Run | None = None
         self._peeked: tuple[Run, int] | None = None  # the loaded run, and the `set_epoch` calls before it was taken
         self._claimed = 0, 0  # the counter's value and `set_epoch` calls after the latest claim

@@ -117,9 +117,9 @@ class RoundCheckpointer:
         return Mark(0, Round(0, 0, state, 1, (self.loader.numbered_epoch(number).seed, epoch, batches)), skip)
 
     def begin(self) -> tuple[Run, Leftover | None]:
-        """The next run, with the loader brought to its start, or to the end of a round whose stages are still here."""
-        counter, leftover = self.loader.epoch_counter, None
-        standing, self.tracker.standing = self.tracker.standing, None
+        """The next run, with the loader brought to its start, or as far as the stages that are left over have read."""
+        counter, read_up_to = self.loader.epoch_counter, self.tracker.read_up_to.get(self.loader.epoch_counter.value)
+        leftover, self.tracker.leftover = read_up_to and self.tracker.leftover, None
         if (loaded := self.tracker.pending(counter)) is not None:
             run = self.tracker.copy_of(loaded)
             assert run.position.mark is not None
@@ -128,8 +128,7 @@ class RoundCheckpointer:
         run = Run(self.loader.numbered_epoch(counter.value))
         if (start := self._start()) is not None:
             state = start.cursor.loader_state(others=False)
-            leftover = standing[1] if standing is not None and standing[0] is start else None
-            self.inner.load(standing[2](others=False) if standing and leftover else state)
+            self.inner.load(read_up_to(others=False) if read_up_to and leftover else state)
             run.position = Position(mark=start._replace(cursor=start.cursor._replace(loader_state=_fixed(state))))
         elif self.tracker.current is not None and self.inner.tracker.pending(self.inner.counter) is not None:
             # The last epoch was resumed at its very end, so the loader never took up the state that it was given.
@@ -154,7 +153,8 @@ class RoundCheckpointer:
             there = functools.partial(self.inner.state_at, inner, inner.position)
             start = rounds.unfinished or _at_start(self._loaders_next_epoch() if inner.ended else there)
             self.tracker.stopped_at = {run.epoch.number + 1: start}
-            self.tracker.standing = rounds.leftover and (start, rounds.leftover, there)
+            self.tracker.read_up_to = {run.epoch.number + 1: there} if rounds.leftover else {}
+            self.tracker.leftover = rounds.leftover
 
     def state(self, between_epochs: bool = False) -> State:
         counter, run = self.loader.epoch_counter, self.tracker.running
@@ -171,8 +171,11 @@ class RoundCheckpointer:
         readers = list(dict.fromkeys(mark.cursor.loader_state for mark in marks))
         states = [read(others=others) for read in readers]
         posted = posts_of_others("rounds", self.inner.work.name, self.inner.counter.id) if others else []
+        read_up_to = self.tracker.read_up_to.get(run.epoch.number + bool(position.batches))
         details = {
             "layout": self.inner.layout(),
+            "batch sizes": self.loader.plan().batch_sizes,
+            "read up to": read_up_to and read_up_to(others=others),
             "marks": [
                 [at, turn, number, extent, skip, readers.index(read)]
                 for at, (turn, number, read, *extent), skip in marks
@@ -222,8 +225,10 @@ class RoundCheckpointer:
             marks = [goes_on or _at_start(_fixed(inner))]
         saved = Saved(details, layout, is_inside=batches > 0)
         saved.require_same("world_size batch_size", "stages follow the loader")
-        if not batches and saved.differs_in("world_size batch_size"):  # a round would not be the same again
-            marks = [_at_start(marks[0].cursor.loader_state)]
+        read_up_to = details.get("read up to") and _fixed(details["read up to"])
+        regroups = read_up_to and details["batch sizes"] != loader.plan().batch_sizes
+        if not batches and (regroups or saved.differs_in("world_size batch_size")):  # the round would be another
+            marks = [_at_start(read_up_to or marks[0].cursor.loader_state)]
         run = Run(Epoch(state["seed"], state["epoch"]), begins=marks[0], resumed_at=batches)
         run.own_rank, run.lost_before = not saved.differs_in("rank"), details["lost"] and same_epoch
         run.replay_reason = why_no_rounds(stages)
@@ -248,3 +253,5 @@ class RoundCheckpointer:
         loader.epoch_counter.set(state["epoch"])
         self.tracker.load(run, state)
         self.tracker.stopped_at = {state["epoch"] + 1: goes_on} if same_epoch and goes_on else {}
+        self.tracker.read_up_to = {state["epoch"] + 1: read_up_to} if self.tracker.stopped_at and read_up_to else {}
+        self.tracker.leftover = None

@@ -4,8 +4,8 @@ The stages before the first batcher start afresh in each round, and that batcher
 position is a round, and the number of its samples that have been taken. Rounds shrink towards the end of a
 `with_epoch`, and the next epoch resumes the last one if it has samples left.
 
-If a stage forbids this, all stages run in one round, up to the end of the pass or of a `with_epoch`. There the round's
-input is cut off, and the next epoch begins with what the stages then give up.
+If a stage forbids this, all stages run in one round for each pass. The next `with_epoch` takes them over as they stand,
+and a resume replays that pass. An endless pass would make that ever longer, so there each epoch starts them anew.
 """
 
 from __future__ import annotations
@@ -33,7 +33,6 @@ from fastshard.plan.counting import UNDOING, batchers, is_one_to_one
 from fastshard.plan.cursor import Mark
 from fastshard.plan.order import Epoch
 from fastshard.plan.plan import Plan
-from fastshard.stages._loops import with_keys
 from fastshard.stages.batches import Batched
 from fastshard.stages.blocks import Blocks
 from fastshard.stages.chain import connect, informed, prepared, taken_out
@@ -60,25 +59,20 @@ class Round(NamedTuple):
 
 
 class _Intake:
-    """Counts a round's inputs. Once it is cut off, the stages behind it no longer refer to the loader."""
+    """What a round's stages read. Between epochs it has no `inputs`, so that they do not keep the loader alive."""
 
     def __init__(self, inputs: Iterator[Any]) -> None:
-        self._inputs, self.count = inputs, 0
+        self.inputs = inputs
 
     def __iter__(self) -> _Intake:
         return self
 
     def __next__(self) -> Any:
-        item = next(self._inputs)
-        self.count += 1
-        return item
-
-    def cut_off(self) -> None:
-        self._inputs = iter(())
+        return next(self.inputs)
 
 
 class Leftover(NamedTuple):
-    """The stages of a round that was cut off, as they stand. Without them, the next epoch would replay that round."""
+    """The stages of a round that has outlasted an epoch, as they stand."""
 
     items: Iterator[Any]
     intake: _Intake
@@ -114,7 +108,7 @@ def full_round(stages: Sequence[Any]) -> int:
 class Rounds:
     """One epoch. `open_pass()` starts the loader, and `halved` is the batch of each pass that must become two.
 
-    With a `leftover`, the loader has been brought to the end of the first round, and not to its start.
+    With a `leftover`, the loader has been brought to where that has read, and not to its round's start.
     """
 
     def __init__(
@@ -139,13 +133,12 @@ class Rounds:
         self._head_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
         self._head_draws = leftover.draws if leftover else self._head_draws
         self._tail_draws = OwnGenerators() if runs_user_code(stages[at:]) else None
-        self._by_samples = self._seeks and any(type(stage) in UNDOING for stage in stages[:at])
+        self._by_samples = any(type(stage) in UNDOING for stage in stages[:at])
         inner = self._checkpointer.work.plan
         self._takes_blocks = inner is not None and any(type(s) is Blocks for s in (*inner.stages, *inner.part_stages))
         self._full_round = full_round(stages)
-        # Over endless data a stage has never seen an end, and a program may rely on that for its full batches.
         goes_on = plan.limit is not None and self._checkpointer.seeks
-        self._cuts_off = goes_on and not self._seeks and inner is not None and inner.is_finite
+        self._hands_over = goes_on and not self._seeks and inner is not None and inner.is_finite
         self._intake, self.leftover = _Intake(iter(())), leftover
         self._wanted = 0  # the samples that would complete a `with_epoch`
         self._round: Round | None = None
@@ -218,7 +211,7 @@ class Rounds:
         if self._head_draws is not None:
             self._head_draws.seed(seed)
         inputs = self._inputs(batches, [item], size)
-        if self._cuts_off:
+        if self._hands_over:
             inputs = self._intake = _Intake(inputs)
         self._rest, self._taken = connect(inputs, self._head, seed), 0
         return True
@@ -229,7 +222,7 @@ class Rounds:
         for number in itertools.count(resumed.number if resumed else 0):
             if (left := self.leftover) is not None:
                 self._rest, self._intake, self._round, self._taken = left.items, left.intake, resumed, skip
-                self.leftover = None
+                self.leftover, left.intake.inputs = None, self._inputs(batches, [], sys.maxsize)
             elif not self._begin_round(batches, turn, number, resumed):
                 return
             for sample in self._rest:
@@ -237,8 +230,9 @@ class Rounds:
                 if self._taken > skip:
                     self._wanted -= 1
                     yield sample
-            assert self._round is not None
-            if self._trace.stopped or self._round.size == sys.maxsize:
+            if left is not None and self._checkpointer.tracker.loaded_state is not None:
+                self._next_of(batches)  # the stages have ended without reading, and the loader's pass must end too
+            if self._trace.stopped or not self._seeks:
                 return
             resumed, skip = None, 0
 
@@ -261,26 +255,24 @@ class Rounds:
 
     def _note_what_is_left(self) -> None:
         """After the last batch of a `with_epoch`."""
-        last, trace = self._round, self._trace
+        if self._hands_over:
+            self._intake.inputs = iter(())
+            self.leftover = Leftover(self._rest, self._intake, self._trace, self._head_draws)
+        else:
+            # An error is about a sample of the next epoch, which will raise it.
+            with contextlib.suppress(Exception), Fetching(self._trace), self._head_draws or contextlib.nullcontext():
+                if next(self._rest, self) is self:
+                    return
+        last = self._round
         assert last is not None
-        if self._cuts_off:
-            self._intake.cut_off()
-            last = last._replace(size=self._intake.count)
-        # An error is about a sample of the next epoch, which will raise it.
-        with contextlib.suppress(Exception), Fetching(trace), self._head_draws or contextlib.nullcontext():
-            if (item := next(self._rest, self)) is self:
-                return
-            if self._cuts_off and last.size:
-                items = itertools.chain(with_keys([item], [trace.key], trace), self._rest)
-                self.leftover = Leftover(items, self._intake, trace, self._head_draws)
         origin = last.origin or (self._epoch.mixed, last.turn, last.number)
         self.unfinished = Mark(0, last._replace(turn=0, number=0, origin=origin), self._taken)
 
     def _mark(self, batches: int) -> Mark | None:
         if self._seeks:
             return None if self._is_halving else Mark(batches, self._round, self._taken)
-        # A replay need not go back to a round that was cut off, once a later one has begun.
-        return Mark(batches - 1, self._round) if self._cuts_off and self._taken == 1 and batches > 1 else None
+        # A replay need not go back to the last epoch's pass, once another has begun.
+        return Mark(batches - 1, self._round) if self._hands_over and self._taken == 1 and batches > 1 else None
 
     def deliveries(self, start: Mark | None) -> Iterator[Delivery]:
         """From `start`, to which the loader has been brought."""
@@ -305,7 +297,7 @@ class Rounds:
                         self._loader.stats.add_losses(*counts)
                 batches, key = batches + 1, trace.key
                 mark = self._mark(batches)
-                if plan.limit is not None and (self._seeks or self._cuts_off):
+                if plan.limit is not None and (self._seeks or self._hands_over):
                     self._wanted = samples_in_epoch(plan, batches)
                     if batches == plan.limit:
                         self._note_what_is_left()

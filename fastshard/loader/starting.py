@@ -64,12 +64,12 @@ class Replayed:
         return next(self._source)
 
 
-def replayed(source: Iterator[Delivery], run: Run, done: int) -> Iterator[Delivery]:
-    """Brings `source`, which starts after `done` batches, to the run's position."""
+def replayed(source: Iterator[Delivery], run: Run, done: int, earlier: int = 0) -> Iterator[Delivery]:
+    """Brings `source` from `done` batches to the run's position. It first replays `earlier` ones by itself."""
     count = run.position.batches - done
-    if count and run.replay_reason:
+    if (total := count + earlier) and run.replay_reason:
         warnings.warn(
-            f"resuming by replay, since {run.replay_reason}: {count:,} batches are loaded again and discarded",
+            f"resuming by replay, since {run.replay_reason}: {total:,} batches are loaded again and discarded",
             stacklevel=3,
         )
     return Replayed(source, count, run) if count else source

@@ -195,8 +195,9 @@ class WebLoader(DataPipeline, FluidInterface):
             channel = Channel(board, f"{callsign}/rounds", digest(run.epoch), varies, post)
         padding = functools.partial(self._padding, plan, run)
         even = EqualSteps(deliveries, steps, padding, channel, done=done, lost=lambda: run.lost or loader.stats.lost)
+        earlier = start.skip if start and why_no_rounds(plan.stages) else 0
         try:
-            for item, keys, _, mark in replayed(iter(even), run, done):
+            for item, keys, _, mark in replayed(iter(even), run, done, earlier):
                 outbox, position = [item], run.position
                 del item
                 run.lost_before = run.lost_before or rounds.lost

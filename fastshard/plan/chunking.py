@@ -18,6 +18,7 @@ from fastshard.plan.plan import Plan
 from fastshard.plan.shard_source import LOOSE_SAMPLES, ShardSource
 from fastshard.stages.filters import Select
 from fastshard.stages.packers import Packer
+from fastshard.stages.several import MapBatched
 
 _MANY_GROUPS = 4  # a chunk that gives more is prefetched less
 _BLOCKS_IN_A_TASK = 64
@@ -32,8 +33,9 @@ class Boundary(NamedTuple):
 
 
 def is_loose(plan: Plan) -> bool:
-    """Whether shards' samples go into no group, so that their size decides on that of a chunk."""
-    return isinstance(plan.source, ShardSource) and chunk_size(plan.all_stages) is None
+    """Whether shards' samples are each treated alone, so that their size may decide on that of a chunk."""
+    together = chunk_size(plan.all_stages) or any(isinstance(stage, MapBatched) for stage in plan.stages)
+    return isinstance(plan.source, ShardSource) and not together
 
 
 class Chunking:

@@ -58,11 +58,20 @@ def _last_layout(url: str, size: int | None, first: list[Sample], options: ReadO
     return None
 
 
+def _first_header(stream: Any) -> tarfile.TarInfo | None:
+    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r|") as archive:
+        return archive.next()
+    return None
+
+
 def is_from_a_sample_writer(stream: Any, options: ReadOptions) -> bool:
     """webdataset's writers and ours put down a sample at a time, under an owner's name that nobody else has."""
-    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r|") as archive:
-        return options.rename_files is None and getattr(archive.next(), "uname", None) == OWNER
-    return False
+    return options.rename_files is None and getattr(_first_header(stream), "uname", None) == OWNER
+
+
+def may_be_endless(stream: Any) -> bool:
+    """An archive of files on a disk has an end, and they have an owner. What a program makes up may have neither."""
+    return (header := _first_header(stream)) is not None and not (header.uname or header.uid)
 
 
 def _no_key_returns(url: str, options: ReadOptions) -> bool:

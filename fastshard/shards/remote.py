@@ -19,7 +19,7 @@ from fastshard.shards._samples import find_samples, verify
 from fastshard.shards._streaming import LinkError, ReadError, as_shard_error, stream_samples
 from fastshard.shards.grouping import ReadOptions, ScatteredError, group_members, not_adjacent, read_group
 from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRREGULAR, KEY_HASH, mismatch
-from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer, needs_no_grouping
+from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer, may_be_endless, needs_no_grouping
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
 from fastshard.storage.copies import CopyAndRest, Rewindable, fill_copy
@@ -34,7 +34,7 @@ Table = NDArray[np.int64]
 
 MAX_AHEAD = 64 << 20
 _COPY_SIZE = 1 << 20
-ENDLESS_BEYOND = 4 << 30  # a command's output is taken for sorted if it has gone on so long without a key returning
+ENDLESS_BEYOND = 1 << 30  # what a program makes up is taken for sorted after so many bytes in which no key returns
 
 
 def open_samples(
@@ -158,7 +158,8 @@ def _unindexed(url: str, options: ReadOptions, stream: Any) -> Items:
     for item in held_back(stream_samples(parser, watched), lambda: parser.offset, census, check):
         if start is not None and not sizes:
             if isinstance(item, (LinkError, ScatteredError)):
-                yield from grouped_samples(url, options, start.rewound(), may_be_endless=True)
+                is_made_up = may_be_endless(io.BytesIO(start.so_far()))
+                yield from grouped_samples(url, options, start.rewound(), is_made_up)
                 return
             start.forget()
         if type(item) is dict:
@@ -203,13 +204,13 @@ def _seems_endless(url: str, options: ReadOptions, stream: Any, file: IO[bytes])
     return True
 
 
-def grouped_samples(url: str, options: ReadOptions, stream: Any = None, may_be_endless: bool = False) -> Items:
+def grouped_samples(url: str, options: ReadOptions, stream: Any = None, is_made_up: bool = False) -> Items:
     """Whole samples, whatever the order of the members. A stream is copied to a file first."""
     streamed, damage = is_stream(url), None
     with tempfile.TemporaryFile() if streamed else open(local_path(url), "rb") as file:
         fd, is_endless = file.fileno(), False
         try:
-            is_endless = may_be_endless and _seems_endless(url, options, stream, file)
+            is_endless = is_made_up and _seems_endless(url, options, stream, file)
             if streamed and not is_endless:
                 _copy(url, options, stream, file)
         except ShardError as error:

@@ -30,14 +30,15 @@ class SchemeCarrier:
             import cloudpickle
 
             for scheme, opener in gopen_schemes.items():
-                with contextlib.suppress(pickle.PicklingError, TypeError):  # then only an import can register it
+                with contextlib.suppress(Exception):  # the dataset may not need it; if it does, the worker says so
                     pickled[scheme] = cloudpickle.dumps(opener)
         return pickled
 
     def __setstate__(self, pickled: dict[str, bytes]) -> None:
         for scheme, opener in pickled.items():
             if gopen_schemes.get(scheme) in (None, open_pipe):
-                gopen_schemes[scheme] = pickle.loads(opener)
+                with contextlib.suppress(Exception):
+                    gopen_schemes[scheme] = pickle.loads(opener)
 
 
 def scheme_of(url: str) -> str | None:

@@ -254,13 +254,13 @@ def lightning_trainer(world, **options):
 
 def lightning_module(step=None):
     import lightning
-    from torchmetrics import CatMetric, SumMetric
+    from torchmetrics import CatMetric, MetricCollection, SumMetric
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
-            self.count, self.rows = SumMetric(), CatMetric()
+            self.count, self.rows = MetricCollection({"all": SumMetric()}), CatMetric()
 
         def training_step(self, batch):
             step(batch)
@@ -273,7 +273,7 @@ def lightning_module(step=None):
             self.rows.update(batch)
 
         def on_validation_epoch_end(self):
-            self.counted = int(self.count.compute()), len(self.rows.compute())
+            self.counted = int(self.count.compute()["all"]), len(self.rows.compute())
 
         def predict_step(self, batch):
             return batch
@@ -304,6 +304,22 @@ def check_lightning_evaluates_each_sample_once(shards, folder, world):
         assert module.counted == (count, count)
     predictions = lightning_trainer(world).predict(module, fastshard.DataLoader(one, 16)) or []
     assert sum(everywhere(sum(map(len, predictions)))) == 1
+
+
+def check_lightning_evaluates_in_step_where_the_model_is_sharded(shards, folder, world):
+    from lightning.pytorch.strategies import DDPStrategy
+
+    class FSDPStrategy(DDPStrategy):
+        """The real one needs a GPU."""
+
+        def validation_step(self, *args):
+            dist.all_reduce(torch.ones(1))
+            return super().validation_step(*args)
+
+    for data, size, kept in [(range(7), 1, 7), (numbers(shards).select((80).__gt__), 4, 80)] if world > 1 else ():
+        trainer, module = lightning_trainer(world, strategy=FSDPStrategy()), lightning_module()
+        (metrics,) = trainer.validate(module, fastshard.DataLoader(data, size), verbose=False)
+        assert metrics["mean"] == pytest.approx((kept - 1) / 2) and module.counted == (kept, kept)
 
 
 def assert_alike_and_whole(batches):

@@ -158,6 +158,7 @@ HOLDERS = {
     "bucketed": lambda samples: samples.bucketed(4, lambda sample: int(sample[0]) % 5),
     "budgeted": lambda samples: samples.budgeted(9, lambda sample: 1 + int(sample[0]) % 3, lambda rows: [rows]),
     "generator": lambda samples: samples.shuffle(9).compose(holding_five).batched(4),
+    "cached": lambda samples: samples.mcached().batched(4),
     "behind batched": lambda samples: samples.batched(4).shuffle(6),
 }
 
@@ -177,12 +178,28 @@ def test_after_a_loader_any_stage_passes_on_what_it_holds_also_across_a_resume(u
             states.append((len(epochs) - 1, len(epochs[-1]), unbroken.state_dict()))
     assert {len(epoch) for epoch in epochs} == {length}
     assert sorted([label for epoch in epochs for batch in epoch for label in batch][: len(ALL)]) == ALL
+    long = loader().with_epoch(length * len(epochs))
+    assert [flat([batch]) for batch in long] == [batch for epoch in epochs for batch in epoch]
     for epoch, cut, state in states[:: 13 if workers else 1]:
         (again := loader()).load_state_dict(json.loads(json.dumps(state)))
         expected = [epochs[epoch][cut:], *epochs[epoch + 1 : epoch + 3]]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "resuming by replay")
             assert [[flat([batch]) for batch in again] for _ in expected] == expected, (epoch, cut)
+
+
+@pytest.mark.parametrize(("inner", "outer", "warns"), [(7, 4, True), (8, 4, False), (7, 2, False)])
+def test_between_such_epochs_a_resume_says_that_it_replays_and_other_batch_sizes_go_on(urls, inner, outer, warns):
+    def loader(inner, outer):
+        return fs.WebLoader(numbers(urls, seed=1), inner).unbatched().compose(iter).batched(outer).with_epoch(14)
+
+    first, again = loader(7, 4), loader(inner, outer)
+    seen = flat(first) + flat(first)
+    again.load_state_dict(first.state_dict())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert flat(again) == flat(fs.DataLoader(numbers(urls, seed=1), 9))[len(seen) :][: 14 * outer]
+    assert ["28 batches are loaded again" in str(each.message) for each in caught] == [True] * warns
 
 
 def test_it_loads_nothing_twice_for_that_and_keeps_no_worker(urls):

@@ -107,18 +107,32 @@ def drawing(sample):
     return None if sample[0] % 9 == 4 else (*sample, random.random(), torch.rand(()).item())
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+class Twice(fastshard.Stage):
+    window = 1
+
+    def run(self, source):
+        return iter([drawing(sample) for sample in source for _ in range(2)])
+
+
+@pytest.mark.parametrize(
+    ("between", "workers"),
+    [
+        (lambda d: d, 2),
+        (lambda d: d.map_batched(lambda rows: list(map(drawing, rows))), 0),
+        (lambda d: d.compose(Twice()), 0),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:.*in this epoch of")
-def test_large_unbatched_samples_are_augmented_as_local_ones_are(nginx, workers):
+def test_large_unbatched_samples_are_augmented_as_local_ones_are(nginx, between, workers):
     paths = make_shards(nginx.root, [20, 25], blob(400_000))
 
     def draws(urls):
-        dataset = shuffled(urls).map(drawing).map_batched(list).map(drawing)
+        dataset = between(shuffled(urls).map(drawing)).map(drawing)
         return list(DataLoader(dataset, None, num_workers=workers))
 
     local = draws(paths)
     assert draws(served(nginx, paths)) == local == draws([f"pipe:cat {path}" for path in paths])
-    assert len({draw for sample in local for draw in sample[1:]}) == 4 * 40
+    assert len({sample[-1] for sample in local}) == len(local) >= 40 == len({sample[1] for sample in local})
 
 
 def test_a_task_takes_few_of_a_streams_large_samples(nginx):

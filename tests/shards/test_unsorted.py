@@ -13,7 +13,7 @@ import threading
 import pytest
 import webdataset
 from routes import PLACES, READERS, by_shard, samples_by, store
-from shardlib import tar_bytes
+from shardlib import needs_gnu_tar, tar_bytes
 
 import fastshard
 from fastshard import ShardError, WebDataset
@@ -104,6 +104,15 @@ def test_a_pipe_that_never_ends_starts_all_the_same(tmp_path, monkeypatch):
     )
     samples = itertools.islice(WebDataset([f"pipe:{sys.executable} {program}"]), 4000)
     assert [int(sample["x"]) for sample in samples] == list(range(4000))
+
+
+@needs_gnu_tar
+def test_a_pipe_of_files_from_a_disk_is_copied_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "ENDLESS_BEYOND", 1)
+    for name, data in SORTED:
+        (tmp_path / name).write_bytes(data)
+    url = f"pipe:cd {tmp_path} && tar cf - *.x *.y"
+    assert by_shard(WebDataset([url]), {"a": url}) == {"a": WHOLE}
 
 
 def test_a_pipe_in_which_keys_return_is_copied_to_its_end(tmp_path, monkeypatch):
