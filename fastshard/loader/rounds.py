@@ -15,7 +15,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
@@ -36,7 +36,7 @@ from fastshard.plan.plan import Plan
 from fastshard.stages.batches import Batched
 from fastshard.stages.blocks import Blocks
 from fastshard.stages.chain import connect, informed, prepared, taken_out
-from fastshard.stages.filters import Select
+from fastshard.stages.filters import Cached, Select
 from fastshard.stages.stage import name_of, runs_user_code, window_of
 from fastshard.stages.trace import Enclosure, Fetching, Trace, count_samples
 
@@ -62,12 +62,13 @@ class _Intake:
     """What a round's stages read. Between epochs it has no `inputs`, so that they do not keep the loader alive."""
 
     def __init__(self, inputs: Iterator[Any]) -> None:
-        self.inputs = inputs
+        self.inputs, self.is_read = inputs, False
 
     def __iter__(self) -> _Intake:
         return self
 
     def __next__(self) -> Any:
+        self.is_read = True
         return next(self.inputs)
 
 
@@ -137,7 +138,8 @@ class Rounds:
         inner = self._checkpointer.work.plan
         self._takes_blocks = inner is not None and any(type(s) is Blocks for s in (*inner.stages, *inner.part_stages))
         self._full_round = full_round(stages)
-        goes_on = plan.limit is not None and self._checkpointer.seeks
+        # A cache that was filled over several epochs would have an order that no resume could repeat.
+        goes_on = plan.limit is not None and self._checkpointer.seeks and Cached not in map(type, stages)
         self._hands_over = goes_on and not self._seeks and inner is not None and inner.is_finite
         self._intake, self.leftover = _Intake(iter(())), leftover
         self._wanted = 0  # the samples that would complete a `with_epoch`
@@ -173,8 +175,8 @@ class Rounds:
             return 1
         return len(key) if self._takes_blocks else count_samples(key)  # a block's keys are those of its documents
 
-    def _inputs(self, batches: LoaderIterator, first: list[Any], size: int) -> Iterator[Any]:
-        for item in itertools.chain(taken_out(first), map(self._next_of, itertools.repeat(batches))):
+    def _inputs(self, batches: LoaderIterator, first: Iterable[Any], size: int) -> Iterator[Any]:
+        for item in itertools.chain(first, map(self._next_of, itertools.repeat(batches))):
             if item is self:
                 return
             self._trace.key = key = self._key_of(batches)
@@ -210,7 +212,7 @@ class Rounds:
         seed = self._seed_of(self._round)
         if self._head_draws is not None:
             self._head_draws.seed(seed)
-        inputs = self._inputs(batches, [item], size)
+        inputs = self._inputs(batches, taken_out([item]), size)
         if self._hands_over:
             inputs = self._intake = _Intake(inputs)
         self._rest, self._taken = connect(inputs, self._head, seed), 0
@@ -222,7 +224,7 @@ class Rounds:
         for number in itertools.count(resumed.number if resumed else 0):
             if (left := self.leftover) is not None:
                 self._rest, self._intake, self._round, self._taken = left.items, left.intake, resumed, skip
-                self.leftover, left.intake.inputs = None, self._inputs(batches, [], sys.maxsize)
+                self.leftover, left.intake.inputs = None, self._inputs(batches, (), sys.maxsize)
             elif not self._begin_round(batches, turn, number, resumed):
                 return
             for sample in self._rest:
@@ -257,7 +259,8 @@ class Rounds:
         """After the last batch of a `with_epoch`."""
         if self._hands_over:
             self._intake.inputs = iter(())
-            self.leftover = Leftover(self._rest, self._intake, self._trace, self._head_draws)
+            if self._intake.is_read:  # else the round's first item would be lost, and a replay costs nothing
+                self.leftover = Leftover(self._rest, self._intake, self._trace, self._head_draws)
         else:
             # An error is about a sample of the next epoch, which will raise it.
             with contextlib.suppress(Exception), Fetching(self._trace), self._head_draws or contextlib.nullcontext():

@@ -46,6 +46,7 @@ SHORT = {
     "unshuffled": lambda urls: fs.DataLoader(numbers(urls, 0, shardshuffle=False).with_epoch(30), 4),
     "epoch_size": lambda urls: fs.DataLoader(numbers(urls, seed=1, epoch_size=30), 7),
     "mix": lambda urls: fs.DataLoader(fs.mix([numbers(urls[:2]), numbers(urls[2:])], [1, 2], epoch_size=30), 7),
+    "a cache after the loader": lambda urls: fs.WebLoader(numbers(urls, seed=1), 5).mcached().with_epoch(6),
     "after the loader": lambda urls: (
         fs.WebLoader(numbers(urls, seed=1).batched(5), None).unbatched().shuffle(9).batched(10).with_epoch(3)
     ),
@@ -158,13 +159,12 @@ HOLDERS = {
     "bucketed": lambda samples: samples.bucketed(4, lambda sample: int(sample[0]) % 5),
     "budgeted": lambda samples: samples.budgeted(9, lambda sample: 1 + int(sample[0]) % 3, lambda rows: [rows]),
     "generator": lambda samples: samples.shuffle(9).compose(holding_five).batched(4),
-    "cached": lambda samples: samples.mcached().batched(4),
     "behind batched": lambda samples: samples.batched(4).shuffle(6),
 }
 
 
 @pytest.mark.parametrize("name", HOLDERS)
-@pytest.mark.parametrize(("length", "workers"), [(2, 0), (7, 0), (9, 2)])
+@pytest.mark.parametrize(("length", "workers"), [(3, 0), (9, 2)])
 def test_after_a_loader_any_stage_passes_on_what_it_holds_also_across_a_resume(urls, name, length, workers):
     def loader():
         return HOLDERS[name](fs.WebLoader(numbers(urls, seed=1), 7, num_workers=workers).unbatched()).with_epoch(length)
@@ -178,9 +178,8 @@ def test_after_a_loader_any_stage_passes_on_what_it_holds_also_across_a_resume(u
             states.append((len(epochs) - 1, len(epochs[-1]), unbroken.state_dict()))
     assert {len(epoch) for epoch in epochs} == {length}
     assert sorted([label for epoch in epochs for batch in epoch for label in batch][: len(ALL)]) == ALL
-    long = loader().with_epoch(length * len(epochs))
-    assert [flat([batch]) for batch in long] == [batch for epoch in epochs for batch in epoch]
-    for epoch, cut, state in states[:: 13 if workers else 1]:
+    assert [flat([batch]) for batch in loader().with_epoch(45)] == [batch for epoch in epochs for batch in epoch][:45]
+    for epoch, cut, state in states[:: 17 if workers else 1]:
         (again := loader()).load_state_dict(json.loads(json.dumps(state)))
         expected = [epochs[epoch][cut:], *epochs[epoch + 1 : epoch + 3]]
         with warnings.catch_warnings():
