@@ -273,7 +273,7 @@ def lightning_module(step=None):
             self.rows.update(batch)
 
         def on_validation_epoch_end(self):
-            self.counted = int(self.count.compute()["all"]), len(self.rows.compute())
+            self.counted = int(self.count.compute()["all"]), self.rows.compute().numel()
 
         def predict_step(self, batch):
             return batch
