@@ -55,11 +55,8 @@ class LoaderIterator(BaseDataLoaderIter):
 
     def __init__(self, loader: Any, device: torch.device | None) -> None:
         checkpointer: Checkpointer = loader.checkpointer()
-        self._tracker, self._counter, self._evens = (
-            checkpointer.tracker,
-            checkpointer.counter,
-            checkpointer.tracker.evens,
-        )
+        self._tracker, self._counter = checkpointer.tracker, checkpointer.counter
+        self._evens, self._is_cut = self._tracker.evens, self._tracker.is_cut
         work, loaded = checkpointer.work, self._tracker.pending(self._counter)
         if loaded is None or loaded.base_seed is None:
             super().__init__(loader)
@@ -132,7 +129,7 @@ class LoaderIterator(BaseDataLoaderIter):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
         checkpointer = loader.checkpointer()
-        self._evens = self._tracker.evens
+        self._evens, self._is_cut = self._tracker.evens, self._tracker.is_cut
         if not first_iter:
             self._starter.take_weights(checkpointer.work)
         self._reseeds_workers = not first_iter  # in their first epoch they have the seed that they were started with
@@ -143,13 +140,15 @@ class LoaderIterator(BaseDataLoaderIter):
         self._checkpointer, self._loaded = checkpointer, self._tracker.pending(self._counter)
         aside, self._tracker.aside = self._tracker.aside, None
         run = self._run = aside or (self._tracker.copy_of(self._loaded) if self._loaded else checkpointer.next_run())
+        if run.epoch.is_cut is None:
+            run.epoch = run.epoch._replace(is_cut=self._is_cut)
         run.stats.workers = self._num_workers
         run.base_seed = int(self._base_seed) if run.base_seed is None else run.base_seed
         if not aside and (self._tracker.running is None or not self._tracker.running.has_iterator):
             self._tracker.latest = run
         self._unclaimed, self._forgotten, self._check = not aside, None, None
         inside = self._tracker.evens_inside
-        nested = [epoch._replace(evens=inside) for epoch in run.nested]
+        nested = [epoch._replace(evens=inside, is_cut=run.epoch.is_cut) for epoch in run.nested]
         begin = Begin(run.epoch, self._shared_seed if self._reseeds_workers else None, nested)
         self._started = self._starter.start(run, begin, self._sampler_iter, self._evens and inside, self._counter.id)
 

@@ -122,6 +122,7 @@ class Tracker:
         self.current: Run | None = None
         self.loaded_state: dict[str, Any] | None = None
         self.evens, self._was_read = True, False
+        self.is_cut = False  # whether a `WebLoader` may stop in the next epoch, and cannot go on there later
         self.evens_inside = True  # whether datasets in a wrapper may pad, which nobody outside it could recognise
         self.shares_sampler = False  # whether all ranks' samplers draw from equal generators
         self.aside: Run | None = None

@@ -90,10 +90,16 @@ class RoundCheckpointer:
 
     def _start(self) -> Mark | None:
         """Where the next epoch starts, if that is not the start of the loader's own next epoch."""
-        number, plan, inner = self.loader.epoch_counter.value, self.loader.plan(), self.inner.work
-        if number in self.tracker.stopped_at or not (number and plan.is_short and self.inner.seeks):
+        number = self.loader.epoch_counter.value
+        if number in self.tracker.stopped_at or not (number and self.inner.seeks):
             return self.tracker.stopped_at.get(number)
-        # `set_epoch` has jumped, so counts must say where the epochs before this one would have stopped.
+        return self._counted_start(self.loader.numbered_epoch(number), self.inner.work.epoch(0).seed)
+
+    def _counted_start(self, own: Epoch, inner_seed: int) -> Mark | None:
+        """After a jump by `set_epoch` or an epoch that was left early: where whole epochs would have stopped."""
+        number, plan, inner = own.number, self.loader.plan(), self.inner.work
+        if not (plan.is_short and self.inner.seeks):
+            return None
         assert inner.plan is not None and plan.limit is not None
         if not inner.plan.is_foreseeable or any(isinstance(stage, Packer) for stage in plan.stages):
             return None
@@ -105,16 +111,16 @@ class RoundCheckpointer:
             except TypeError:
                 return None
             with contextlib.suppress(NoLength):  # the last batch may be short
-                period = min(period, length_of(inner.plan, lambda: inner.epoch(0), inner.workers, undoing))
+                period = min(period, length_of(inner.plan, lambda: Epoch(inner_seed, 0), inner.workers, undoing))
             step = samples_in_epoch(plan) // plan.limit  # a batch does not span two passes
             steps = -(-period // step) if keeps_partial(plan.stages) else period // step
             epoch, done = divmod(number * plan.limit, steps or 1)
             taken = done * step
         batches, skip = divmod(taken, size)
-        state = _fixed(after_batches(self.inner.state_at(Run(inner.epoch(epoch)), Position(), False), batches))
+        state = _fixed(after_batches(self.inner.state_at(Run(Epoch(inner_seed, epoch)), Position(), False), batches))
         if not skip or why_no_rounds(plan.stages) is not None:
             return _at_start(state)
-        return Mark(0, Round(0, 0, state, 1, (self.loader.numbered_epoch(number).seed, epoch, batches)), skip)
+        return Mark(0, Round(0, 0, state, 1, (own.seed, epoch, batches)), skip)
 
     def begin(self) -> tuple[Run, Leftover | None]:
         """The next run, with the loader brought to its start, or as far as the stages that are left over have read."""
@@ -218,13 +224,16 @@ class RoundCheckpointer:
             inner["dataset_states"] = own
         marks, goes_on = list(_marks_in(details, loader.plan())), _next_start(details)
         same_epoch, batches = details["epoch"] == state["epoch"], state["batches"]
+        saved = Saved(details, layout, is_inside=batches > 0)
+        saved.require_same("world_size batch_size", "stages follow the loader")
         if not same_epoch:
             inner = marks[-1].cursor.loader_state()
             for _ in range(state["epoch"] - details["epoch"]):
                 inner = next_epoch(inner)
+            if goes_on is None or state["epoch"] > details["epoch"] + 1:
+                load_inner(inner)  # which refuses other data
+                goes_on = self._counted_start(Epoch(state["seed"], state["epoch"]), inner["seed"]) or goes_on
             marks = [goes_on or _at_start(_fixed(inner))]
-        saved = Saved(details, layout, is_inside=batches > 0)
-        saved.require_same("world_size batch_size", "stages follow the loader")
         read_up_to = details.get("read up to") and _fixed(details["read up to"])
         regroups = read_up_to and details["batch sizes"] != loader.plan().batch_sizes
         if not batches and (regroups or saved.differs_in("world_size batch_size")):  # the round would be another

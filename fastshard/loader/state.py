@@ -113,6 +113,7 @@ class Checkpointer:
             "layout": layout,
             "running": running,
             "stints": run.epoch.stints,
+            "is_cut": run.epoch.is_cut,
             "drop_last": work.plan is not None and not keeps_partial(work.plan.all_stages),
             "in_order": self.in_order or work.workers < 2 or work.kind is Kind.PLANNED,
             "keys": digest_keys(position.keys),
@@ -142,6 +143,7 @@ class Checkpointer:
         if same_epoch and details["running"]:
             run.base_seed = details["base_seeds"].get(str(layout["rank"]), details["base_seed"])
             run.sampler_generator, run.sampler_epoch = generator, details["sampler_epoch"]
+            run.epoch = run.epoch._replace(is_cut=details.get("is_cut", False))
         if saved.is_inside and not details["in_order"]:
             warnings.warn(
                 "with in_order=False, resuming may repeat or miss the batches that were in flight", stacklevel=3

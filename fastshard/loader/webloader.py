@@ -138,12 +138,13 @@ class WebLoader(DataPipeline, FluidInterface):
             checkpointer.load(state, self._loader.load_state_dict, lambda: self._steps(self.plan())[1])
 
     def _open_pass(self, aside: Run | None = None) -> LoaderIterator:
-        tracker = self._loader.checkpointer().tracker
-        tracker.evens, tracker.aside = False, aside
+        inner = self._loader.checkpointer()
+        tracker, is_cut = inner.tracker, self.plan().limit is not None and not inner.seeks
+        tracker.evens, tracker.aside, tracker.is_cut = False, aside, is_cut
         try:
             return iter(self._loader)
         finally:
-            tracker.evens, tracker.aside = True, None
+            tracker.evens, tracker.aside, tracker.is_cut = True, None, False
 
     def _steps(self, plan: Plan) -> tuple[Steps | None, int | None, bool]:
         """What the ranks' steps must come to, the batch of each pass to halve, and whether a rank may stray."""

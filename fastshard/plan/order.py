@@ -20,7 +20,8 @@ NO_ROWS = np.empty((0, REFERENCE_COLUMNS), np.int64)
 class Epoch(NamedTuple):
     """`stints` are the parts already read under other layouts. `padding` asks for repeats to fill it up with.
 
-    Without `evens`, whoever reads the epoch keeps the ranks in step.
+    Without `evens`, whoever reads the epoch keeps the ranks in step. `is_cut` says that they may stop anywhere and not
+    come back for the rest; a loader decides that as the epoch begins.
     """
 
     seed: int
@@ -28,6 +29,7 @@ class Epoch(NamedTuple):
     stints: tuple[Stint, ...] = ()
     padding: bool = False
     evens: bool = True
+    is_cut: bool | None = None
 
     @property
     def mixed(self) -> int:

@@ -46,7 +46,7 @@ class ShardOrder:
         if size is None:
             seed = mix_seed(mix_seed(seed, 0 if short else epoch.number), epoch.padding)
         endless = size is not None or source.resampled
-        enters = (short or source.resampled) and not epoch.padding
+        enters = (short or source.resampled or bool(epoch.is_cut and size is None)) and not epoch.padding
         return cls(
             source,
             shuffling,

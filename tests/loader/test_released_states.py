@@ -53,6 +53,10 @@ PROGRAMS = {
     "after the loader": lambda urls: fs.WebLoader(numbers(urls), 5, num_workers=2).unbatched().shuffle(9).batched(6),
     "hand-built": lambda urls: loader(hand_built(urls)),
     "short after the loader": lambda urls: PROGRAMS["after the loader"](urls).with_epoch(10),
+    "short after a generator": lambda urls: fs.WebLoader(numbers(urls).compose(iter), 5).with_epoch(10),
+    "short with buckets": lambda urls: (
+        fs.WebLoader(numbers(urls), 5).unbatched().bucketed(4, lambda sample: int(sample[0]) % 3).with_epoch(10)
+    ),
 }
 
 

@@ -216,3 +216,17 @@ def test_it_loads_nothing_twice_for_that_and_keeps_no_worker(urls):
         assert set(multiprocessing.active_children()) <= before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("wrap", [lambda d: d.compose(iter), lambda d: torch.utils.data.ChainDataset([d])])
+def test_after_a_loader_without_a_plan_short_epochs_reach_every_place_and_resume(urls, wrap):
+    def loader():
+        return fs.WebLoader(wrap(numbers(urls[:2], 2, seed=1)), 2).unbatched().batched(2).with_epoch(3)
+
+    unbroken, again = loader(), loader()
+    assert {label % EACH for _ in range(80) for label in flat(unbroken)} == set(range(EACH))
+    assert len(list(itertools.islice(batches := iter(unbroken), 2))) == 2
+    again.load_state_dict(unbroken.state_dict())
+    with pytest.warns(UserWarning, match="resuming by replay"):
+        assert [flat(again), flat(again)] == [flat(batches), flat(unbroken)]
+    assert sorted(flat(loader().with_epoch(EACH))) == ALL[: 2 * EACH]

@@ -218,3 +218,19 @@ def test_each_rank_resumes_with_its_own_seeds_and_wraps(shards):
         return True
 
     assert all(on_ranks(work))
+
+
+@pytest.mark.parametrize("stages", [lambda d: d.batched(4), lambda d: d.bucketed(4, lambda sample: int(sample[0]) % 2)])
+def test_a_state_from_after_an_epoch_that_was_left_early_serves_all_ranks(shards, stages):
+    def loader():
+        return stages(fs.WebLoader(numbers(shards).batched(5), None).unbatched()).with_epoch(6)
+
+    def work(rank):
+        warnings.simplefilter("ignore")
+        steps(in_lockstep(itertools.islice(unbroken := loader(), 4)))
+        time.sleep(0.2)  # places are posted from a thread
+        (again := loader()).load_state_dict(from_rank_0(unbroken.checkpointer().state(between_epochs=True)))
+        assert steps(in_lockstep(again)) == steps(in_lockstep(unbroken))
+        return True
+
+    assert all(on_ranks(work))
