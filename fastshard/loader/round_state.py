@@ -21,6 +21,7 @@ from fastshard.loader.resuming import Saved
 from fastshard.loader.rounds import Leftover, Round, Rounds, full_round, samples_in_epoch, why_no_rounds
 from fastshard.loader.state import Checkpointer
 from fastshard.loader.state_format import State, after_batches, next_epoch, packed, refuse_differences, version_of
+from fastshard.loader.work import Kind
 from fastshard.plan.counting import UNDOING, first_unpredictable, keeps_partial, skips
 from fastshard.plan.cursor import Mark
 from fastshard.plan.lengths import NoLength, length_of
@@ -83,7 +84,16 @@ class RoundCheckpointer:
         plan, inner = self.loader.plan(), self.inner.work.plan
         others = [stage for stage in plan.stages if type(stage) not in UNDOING]
         wraps = plan.passes != 1 and inner is not None and inner.passes is not None and not inner.is_resampled
-        return wraps or first_unpredictable(others) is not None or any(map(skips, plan.stages))
+        unbatches_unevenly = len(others) < len(plan.stages) and not self._batches_are_alike
+        return wraps or unbatches_unevenly or first_unpredictable(others) is not None or any(map(skips, plan.stages))
+
+    @property
+    def _batches_are_alike(self) -> bool:
+        """Whether the loader's batches, but for the last, are as large as those of other ranks at the same step."""
+        work = self.inner.work
+        if work.kind is Kind.PLANNED and work.plan is not None:
+            return work.plan.is_foreseeable and not work.plan.ends_each_pass
+        return work.kind is Kind.SAMPLED and work.batch_size is not None
 
     def _loaders_next_epoch(self) -> Callable[..., State]:
         return functools.partial(self.inner.state_at, self.inner.next_run(), Position(), False)
@@ -136,12 +146,15 @@ class RoundCheckpointer:
             state = start.cursor.loader_state(others=False)
             self.inner.load(read_up_to(others=False) if read_up_to and leftover else state)
             run.position = Position(mark=start._replace(cursor=start.cursor._replace(loader_state=_fixed(state))))
-        elif self.tracker.current is not None and self.inner.tracker.pending(self.inner.counter) is not None:
-            # The last epoch was resumed at its very end, so the loader never took up the state that it was given.
-            self.inner.tracker.load(None, None)
-            self.inner.counter.set(self.inner.counter.value + 1)
         run.begins = run.position.mark or _at_start(self._loaders_next_epoch())
         return run, leftover
+
+    def end(self, run: Run) -> None:
+        self.tracker.end(run, self.counter)
+        if self.inner.tracker.pending(self.inner.counter) is not None:
+            # The epoch needed no batch of the loader's, which so never took up the state that it was given.
+            self.inner.tracker.load(None, None)
+            self.inner.counter.set(self.inner.counter.value + 1)
 
     def noting_start(self, run: Run, rounds: Rounds, start: Mark | None) -> Iterator[Delivery]:
         """The rounds' deliveries. A replay needs the seeds that the loader draws only as it begins."""

@@ -212,7 +212,7 @@ class WebLoader(DataPipeline, FluidInterface):
                 yield outbox.pop()
             if run.position.batches == plan.limit:
                 checkpointer.carry_over(run, rounds)  # after a replay up to the end
-            tracker.end(run, counter)
+            checkpointer.end(run)
             if steps is not None and loader.stats.padded:
                 warnings.warn(loader.stats.describe_losses(), stacklevel=2)
         finally:

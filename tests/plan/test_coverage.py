@@ -230,3 +230,11 @@ def test_after_a_loader_without_a_plan_short_epochs_reach_every_place_and_resume
     with pytest.warns(UserWarning, match="resuming by replay"):
         assert [flat(again), flat(again)] == [flat(batches), flat(unbroken)]
     assert sorted(flat(loader().with_epoch(EACH))) == ALL[: 2 * EACH]
+
+
+def test_the_state_after_an_epoch_that_was_resumed_at_its_end_is_that_of_the_next(urls):
+    first, second, third = (fs.WebLoader(numbers(urls, seed=1).compose(iter), 4).map(list).with_epoch(2) for _ in "123")
+    second.load_state_dict([first.state_dict() for _ in first][-1])
+    assert not flat(second)
+    third.load_state_dict(second.state_dict())
+    assert flat(first) == flat(second) == flat(third)

@@ -97,7 +97,7 @@ def test_ranks_keep_step_and_resume_from_the_first_ones_state(data, world, pytes
     def play(program, draw):
         workers = draw.choice([0, 0, 0, 2])
         # Whole shards go to the ranks of a hand-built pipeline, and so their steps may differ, as under webdataset.
-        iterate = iter if program.source == "hand-built" else in_lockstep
+        iterate = iter if program.source == "hand-built" and program.length != "with_epoch" else in_lockstep
         loader = program.loader(data, workers)
         epochs, states = epochs_with_states(loader, 2, iterate)
         padded = loader.stats.padded

@@ -234,3 +234,22 @@ def test_a_state_from_after_an_epoch_that_was_left_early_serves_all_ranks(shards
         return True
 
     assert all(on_ranks(work))
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [lambda d: d.select(lambda s: s[0] % 3).batched(8).repeat(2), lambda d: d.budgeted(9, lambda s: 1 + s[0] % 4)],
+    ids=["short in each pass", "by budget"],
+)
+def test_rank_0s_state_serves_where_ranks_unbatch_batches_of_other_sizes(shards, batches):
+    def loader():
+        return fs.WebLoader(batches(numbers(shards)), None).unbatched().shuffle(2).batched(7)
+
+    def work(rank):
+        warnings.simplefilter("ignore")
+        steps(itertools.islice(rest := in_lockstep(unbroken := loader()), 13))
+        (again := loader()).load_state_dict(from_rank_0(unbroken.state_dict()))
+        assert steps(rest) == steps(in_lockstep(again))
+        return True
+
+    assert all(on_ranks(work))
