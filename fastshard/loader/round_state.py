@@ -83,9 +83,11 @@ class RoundCheckpointer:
         """Whether another rank may stand in another round after as many batches."""
         plan, inner = self.loader.plan(), self.inner.work.plan
         others = [stage for stage in plan.stages if type(stage) not in UNDOING]
-        wraps = plan.passes != 1 and inner is not None and inner.passes is not None and not inner.is_resampled
+        is_endless = inner is None or inner.passes is None or inner.is_resampled
+        ends_apart = not is_endless and (plan.passes != 1 or not (inner and inner.evens))
         unbatches_unevenly = len(others) < len(plan.stages) and not self._batches_are_alike
-        return wraps or unbatches_unevenly or first_unpredictable(others) is not None or any(map(skips, plan.stages))
+        strays = first_unpredictable(others) is not None or any(map(skips, plan.stages))
+        return ends_apart or unbatches_unevenly or strays
 
     @property
     def _batches_are_alike(self) -> bool:

@@ -253,3 +253,21 @@ def test_rank_0s_state_serves_where_ranks_unbatch_batches_of_other_sizes(shards,
         return True
 
     assert all(on_ranks(work))
+
+
+def test_rank_0s_state_after_its_short_last_batch_serves_a_rank_with_more_shards(tmp_path):
+    urls = make_shards(tmp_path, [19, 40])
+
+    def loader():
+        dataset = numbers(urls, shardshuffle=False, nodesplitter=fs.split_by_node)
+        return fs.WebLoader(dataset, 5).unbatched().shuffle(4).batched(7)
+
+    def work(rank):
+        warnings.simplefilter("ignore")
+        steps(itertools.islice(rest := iter(unbroken := loader()), 3))
+        (again := loader()).load_state_dict(from_rank_0(unbroken.state_dict()))
+        assert steps(rest) == steps(again)
+        dist.barrier()
+        return True
+
+    assert all(on_ranks(work))
