@@ -211,7 +211,8 @@ class Bucketed(Batched):
         yield from buckets.values() if self.partial else ()
 
     def run(self, source: Iterable[Any]) -> Iterator[Any]:
-        yield from map(self.collate_keyed, self._full_buckets(source))
+        for bucket in self._full_buckets(source):  # `map` would take a collation's StopIteration for the end
+            yield self.collate_keyed(bucket)
 
 
 def _bucket_sizes(sizes: Any, boundaries: Sequence[float] | None) -> dict[Any, int]:

@@ -79,3 +79,8 @@ def test_where_those_would_be_dropped_it_raises(shards):
     dataset = numbers(shards).map(lambda s: (s[0], threading.Lock()) if s[0] % 3 else None)
     with pytest.raises(TypeError, match="cannot be pickled"):
         list(fs.DataLoader(dataset, 8, num_workers=1, drop_last=True, collate_fn=len))
+
+
+def test_a_stray_stop_in_the_collation_of_buckets_does_not_end_the_epoch():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(fs.FluidWrapper(range(8)).bucketed(2, bool, collation_fn=lambda samples: next(iter(()))))
