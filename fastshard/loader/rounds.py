@@ -131,8 +131,8 @@ class Rounds:
         self._head = prepared(stages[: at + 1], loader.fuse)
         self._batcher: Any = self._head.pop() if stages[at:] else None
         self._tail = prepared(stages[at + 1 :], loader.fuse)
-        self._head_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
-        self._head_draws = leftover.draws if leftover else self._head_draws
+        new_draws = OwnGenerators(goes_on=True) if runs_user_code(stages[:at]) else None
+        self._head_draws = leftover.draws if leftover else new_draws
         self._tail_draws = OwnGenerators() if runs_user_code(stages[at:]) else None
         self._by_samples = any(type(stage) in UNDOING for stage in stages[:at])
         inner = self._checkpointer.work.plan

@@ -116,9 +116,10 @@ def is_wrapper(dataset: Any) -> bool:
 
 def may_end_unevenly(dataset: Any) -> bool:
     """Whether the ranks' parts end, and the loader does not make their steps equal by padding that it marks."""
+    is_wrapped = is_wrapper(dataset)
 
     def is_uneven(plan: Plan) -> bool:
-        pads = plan.evens and plan.may_pad and not is_wrapper(dataset)
+        pads = plan.evens and plan.may_pad and not is_wrapped
         return _gives_ranks_their_own(plan) and plan.passes is not None and not plan.is_resampled and not pads
 
     return any(map(is_uneven, plans_in(dataset)))

@@ -33,17 +33,15 @@ _NAMES = "Give a flat list of the files' names without their extensions."
 
 def read_keys(keys: Any, column: str | None, storage_options: Mapping[str, Any] | None) -> KeySet:
     if isinstance(keys, (str, os.PathLike)) and os.fspath(keys).lower().endswith(".txt") and column is None:
-        found = key_set_of(_batches(_lines(os.fspath(keys), Store(storage_options))))
-    elif isinstance(keys, (str, os.PathLike)) or (isinstance(keys, (list, tuple)) and _are_paths(keys, column)):
+        return key_set_of(_batches(_lines(os.fspath(keys), Store(storage_options))))
+    if isinstance(keys, (str, os.PathLike)) or (isinstance(keys, (list, tuple)) and _are_paths(keys, column)):
         files = _parquet_files(keys, storage_options)
-        found = key_set_of(batch for url in files for batch in _from_parquet(url, column, Store(storage_options)))
-    elif (names := getattr(keys, "column_names", getattr(keys, "columns", None))) is not None:
-        found = key_set_of(_batches(keys[_chosen(list(names), column, "the table")]))
-    elif column is not None:
+        return key_set_of(batch for url in files for batch in _from_parquet(url, column, Store(storage_options)))
+    if (names := getattr(keys, "column_names", getattr(keys, "columns", None))) is not None:
+        return key_set_of(_batches(keys[_chosen(list(names), column, "the table")]))
+    if column is not None:
         raise TypeError(f"column= is for Parquet files and tables, but subset() got a {type(keys).__name__}")
-    else:
-        found = key_set_of(_batches(keys))
-    return found
+    return key_set_of(_batches(keys))
 
 
 def _lines(url: str, store: Store) -> list[str]:

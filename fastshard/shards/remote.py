@@ -22,7 +22,8 @@ from fastshard.shards.indexfile import CHECKSUM, INDEX_LENGTH, INDEX_OFFSET, IRR
 from fastshard.shards.lone_members import are_whole, is_from_a_sample_writer, may_be_endless, needs_no_grouping
 from fastshard.shards.lookahead import Census, held_back
 from fastshard.shards.sidecars import Index, stream_index
-from fastshard.storage.copies import CopyAndRest, Rewindable, fill_copy
+from fastshard.storage.ahead import Pieces
+from fastshard.storage.copies import Rewindable, copy_and_rest, fill_copy
 from fastshard.storage.files import changed, local_path, stamp_of
 from fastshard.storage.retry import GaveUp
 from fastshard.storage.streams import has_ranges, is_remote, is_stream
@@ -218,7 +219,7 @@ def grouped_samples(url: str, options: ReadOptions, stream: Any = None, is_made_
                 raise
             damage = error  # the samples before it are good
         if is_endless:
-            yield from stream_samples(Parser(CopyAndRest(file, stream), url, options.require_end), options)
+            yield from stream_samples(Parser(Pieces(copy_and_rest(file, stream)), url, options.require_end), options)
             return
         if streamed and damage is None and options.takes_all and _is_regular(fd, url, options):
             yield from stream_samples(Parser(fd, url, options.require_end), options)

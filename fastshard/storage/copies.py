@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections import deque
+from collections.abc import Iterator
 from typing import IO, Any
 
 _PIECE = 1 << 20
@@ -28,18 +29,13 @@ def fill_copy(copy: IO[bytes], source: Any, scratch: str | None = None, enough: 
     return enough > 0
 
 
-class CopyAndRest:
-    """Reads a stream whose start has gone into `copy`, which it closes once it has passed that."""
-
-    def __init__(self, copy: IO[bytes], rest: Any) -> None:
-        self._copy, self._rest = copy, rest
-        copy.seek(0)
-
-    def read(self, size: int) -> Any:
-        if not self._copy.closed and (piece := self._copy.read(size)):
-            return piece
-        self._copy.close()
-        return self._rest.read(size)
+def copy_and_rest(copy: IO[bytes], rest: Any) -> Iterator[bytes]:
+    """The pieces of a stream whose start has gone into `copy`, which is closed once it has been read."""
+    copy.seek(0)
+    for source in copy, rest:
+        while piece := source.read(_PIECE):
+            yield piece
+        copy.close()
 
 
 class Rewindable:
